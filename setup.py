@@ -6,14 +6,22 @@ from setuptools import find_packages, setup
 
 setup(
     name="optfactory",
-    version="0.1.0",
+    version="0.2.0",
     description="One ready PyTorch optimizer from a YAML block and a model",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["optfactory", "optfactory.*"]),
     package_data={"optfactory": ["py.typed"]},
     python_requires=">=3.10",
-    install_requires=["torch>=2.6", "omegaconf>=2.3", "PyYAML>=6", "rich>=13", "numba>=0.60", "numpy"],
+    install_requires=[
+        "torch>=2.6",
+        "omegaconf>=2.3",
+        "PyYAML>=6",
+        "rich>=13",
+        "numba>=0.60",
+        "numpy",
+        "charset-normalizer>=3.3",
+    ],
     extras_require={
         # Composer holds torch below 2.7.1, so it can never be a requirement.
         "composer": ["composer>=0.32.1"],

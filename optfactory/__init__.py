@@ -1,8 +1,8 @@
 """One ready PyTorch optimizer from a YAML block and a model.
 
-    cfg   -> _config (parse)     -> Spec ------+
-                                               +-> _plan -> Decisions -> _build -> Optimizer (optim, _training)
-    model -> _model (inventory)  -> Inventory -+                +-----> _explain -> Plan
+    cfg   -> _source -> _spec -> Spec --+
+                                        +-> _plan -> Decisions -> _step -> Optimizer (optim, _checkpoint)
+    model -> _model -> Inventory -------+                +-----> _explain -> Plan
 
 Names are imported on first use, so that the command's help and the pure layers load without torch.
 """
@@ -12,13 +12,14 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from optfactory import _pickles
 from optfactory._problems import ConfigError, ConfigWarning
 
 if TYPE_CHECKING:
     from optfactory._algorithms.registry import list_optimizers, register_optimizer
     from optfactory._api import build_optimizer, freeze, load_config, plan_optimizer
     from optfactory._explain.plan import Plan
-    from optfactory._training.controls import (
+    from optfactory._step.api import (
         all_stages_trainable,
         current_stage,
         load_optimizer_state,
@@ -41,12 +42,16 @@ __all__ = [
     "set_stage",
 ]
 
-_HOMES = ("_api", "_algorithms.registry", "_training.controls")
+_HOMES = ("_api", "_algorithms.registry", "_step.api")
+
+_pickles.register_old_modules()
 
 
 def __getattr__(name: str) -> Any:
     if name in ("optim", "testing", "integrations"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _pickles.ENTRY_POINTS:
+        return _pickles.ENTRY_POINTS[name]
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     homes = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)

@@ -12,26 +12,27 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optfactory._algorithms.catalog import find_algorithm
-from optfactory._build.build import build
-from optfactory._config.interpolation import Cursor, Resolver
-from optfactory._config.keys import plain_scalar
-from optfactory._config.layering import load_block
-from optfactory._config.nodes import Node, from_python
-from optfactory._config.parse import parse_block
-from optfactory._config.selectors import SELECTORS
 from optfactory._explain.plan import Plan
 from optfactory._explain.report import log_lines
 from optfactory._model.inventory import take_inventory
 from optfactory._plan.decisions import Decisions
 from optfactory._plan.planner import decide
-from optfactory._plan.selecting import Selecting
+from optfactory._plan.selection import ParamIndex
 from optfactory._problems import Place, Problems, quoted, warn
-from optfactory._training.groups import set_trainable
+from optfactory._source.interpolation import Cursor, Resolver
+from optfactory._source.layering import load_block
+from optfactory._source.nodes import Node, from_python
+from optfactory._spec.keys import known_keys, plain_scalar
+from optfactory._spec.parse import parse_block
+from optfactory._spec.selectors import SELECTORS
+from optfactory._step.build import build
+from optfactory.optim._groups import set_trainable
 from optfactory.optim._shards import is_distributed
 
 Path = str | os.PathLike[str]
 Config = Mapping[Any, Any] | Path
 
+_KNOWN_KEYS = known_keys(find_algorithm)
 _logger = logging.getLogger("optfactory")
 
 
@@ -84,7 +85,7 @@ def load_config(*paths: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
     """The optimizer block as a plain dict, from files and then `key=value` overrides, later over earlier."""
     problems = Problems()
     overrides = [overrides] if isinstance(overrides, str) else overrides or ()
-    block = load_block(paths, overrides, find_algorithm, problems)
+    block = load_block(paths, overrides, _KNOWN_KEYS, problems)
     with problems.collecting():
         config: dict[str, Any] = block.plain(plain_scalar)
     problems.raise_errors()
@@ -102,13 +103,13 @@ def freeze(model: nn.Module, selector: Any) -> list[str]:
     problems = Problems()
     inventory, params = take_inventory(_checked(model))
     selectors = SELECTORS.read(Resolver().resolve(Cursor(from_python(selector)), Place("selector")))
-    selecting = Selecting(inventory, problems, has_on_empty=False)
-    selected = selecting.select(selectors, "error")
-    selecting.review(selectors, selected)
+    param_index = ParamIndex(inventory, problems, has_on_empty=False)
+    selected = param_index.select(selectors, "error")
+    param_index.review(selectors, selected)
     problems.raise_errors()
     for warning in problems.warnings:
         warn(warning)
-    names = selecting.names(at for at in selected if params[at].requires_grad)
+    names = param_index.names(at for at in selected if params[at].requires_grad)
     for at in selected:
         set_trainable(params[at], False)
     return names
@@ -126,10 +127,10 @@ def _block_of(cfg: Any, optimizer_config: Any, name: Any, problems: Problems) ->
             raise TypeError("Give a config, or an optimizer's name and its optimizer_config.")
         is_name = isinstance(cfg, str) and cfg.isidentifier() and not os.path.exists(cfg)
         if not is_name:
-            return load_block([cfg], (), find_algorithm, problems)
+            return load_block([cfg], (), _KNOWN_KEYS, problems)
     if cfg is not None and name is not None:
         raise TypeError("Give either a config or a name, not both.")
-    block = load_block([{} if optimizer_config is None else optimizer_config], (), find_algorithm, problems)
+    block = load_block([{} if optimizer_config is None else optimizer_config], (), _KNOWN_KEYS, problems)
     if cfg is None and name is None:
         return block
     if not isinstance(name := cfg if name is None else name, str):

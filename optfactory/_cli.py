@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from optfactory._problems import ConfigError, Place, Problems, count
 
 if TYPE_CHECKING:
-    from optfactory._config.algorithm import Algorithm
+    from optfactory._spec.algorithm import Algorithm
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -71,7 +71,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _explain(args: argparse.Namespace) -> int:
-    from optfactory._config.layering import load_block
+    from optfactory._source.layering import load_block
+    from optfactory._spec.keys import known_keys
 
     def find_algorithm(name: str, place: Place) -> Algorithm:
         from optfactory._algorithms import catalog
@@ -81,7 +82,7 @@ def _explain(args: argparse.Namespace) -> int:
     overrides = [word for word in args.more if _is_override(word)]
     files = [args.config, *(word for word in args.more if not _is_override(word))]
     problems = Problems()
-    block = load_block(files, overrides, find_algorithm, problems)
+    block = load_block(files, overrides, known_keys(find_algorithm), problems)
 
     # Only now, so that a file that cannot be read is reported at once.
     from rich.console import Console
@@ -107,8 +108,7 @@ def _is_override(word: str) -> bool:
 def _list(args: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from optfactory._explain.document import Section
-    from optfactory._explain.drawing import for_terminal
+    from optfactory._explain.drawing import Section, for_terminal
     from optfactory._explain.report import spell
 
     def section(algorithm: Algorithm) -> Section:
@@ -124,7 +124,7 @@ def _list(args: argparse.Namespace) -> int:
 
 def _schema(args: argparse.Namespace) -> int:
     from optfactory._algorithms.registry import FIRST_IN_TORCH
-    from optfactory._config.schema import make_schema
+    from optfactory._spec.schema import make_schema
 
     # The editor's machine may have an older torch than the one that trains.
     print(json.dumps(make_schema(_algorithms(), FIRST_IN_TORCH), indent=2))

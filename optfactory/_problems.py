@@ -69,10 +69,15 @@ class Problems:
     def __init__(self) -> None:
         self.errors: list[str] = []
         self.warnings: list[str] = []
+        self.warning_causes: list[str] = []
+        """The same, without their hints."""
 
     def report(self, policy: Policy, place: Place, cause: str, *hints: str) -> None:
-        if policy != "ignore":
-            (self.errors if policy == "error" else self.warnings).append(place.say(cause, *hints))
+        if policy == "error":
+            self.errors.append(place.say(cause, *hints))
+        elif policy == "warn":
+            self.warnings.append(place.say(cause, *hints))
+            self.warning_causes.append(place.say(cause))
 
     def error(self, place: Place, cause: str, *hints: str) -> None:
         self.report("error", place, cause, *hints)
@@ -159,7 +164,7 @@ def nearest_or_all(word: str, candidates: Collection[str], lead: str = "There ar
 
 def some(names: Collection[str], limit: int = 4) -> str:
     """The first few names, and how many more there are."""
-    shown = ", ".join(islice(names, limit))
+    shown = printable(", ".join(islice(names, limit)))
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from optfactory._api import Config, plan_optimizer
 from optfactory._explain.folding import fold
 from optfactory._explain.plan import Plan
+from optfactory._problems import printable
 
 __all__ = ["assert_groups", "assert_plan_snapshot"]
 
@@ -45,7 +46,9 @@ def assert_groups(model: nn.Module, cfg: Config, expected: Mapping[str, str | No
             lost = f", ahead of {', '.join(reason.lost)}" if reason.lost else ""
             faults.append(f"{name}: expected {wanted!r}, found {reason.group!r} ({how}{lost})")
     if faults:
-        raise AssertionError("\n  ".join(["Parameters are not where they were expected:", *faults]))
+        raise AssertionError(
+            "\n  ".join(["Parameters are not where they were expected:", *map(printable, faults)])
+        )
 
 
 def assert_plan_snapshot(plan: Plan, path: str | os.PathLike[str], *, update: bool = False) -> None:
@@ -62,7 +65,9 @@ def assert_plan_snapshot(plan: Plan, path: str | os.PathLike[str], *, update: bo
     elif not path.exists():
         raise AssertionError(f"{path} does not exist. {_TO_UPDATE}")
     elif changes := _compare(path, current):
-        raise AssertionError("\n  ".join([f"The plan differs from {path}:", *changes]) + f"\n{_TO_UPDATE}")
+        raise AssertionError(
+            "\n  ".join([f"The plan differs from {path}:", *map(printable, changes)]) + f"\n{_TO_UPDATE}"
+        )
 
 
 def _snapshot(plan: Plan) -> dict[str, Any]:
@@ -115,7 +120,7 @@ def _standings(snapshot: Mapping[str, Any]) -> dict[str, str]:
     standings = {}
     for name in [*groups, *snapshot["frozen"]]:
         resting = [stage for stage, trainable in stages.items() if name not in trainable]
-        note = f" (frozen in {', '.join(resting)})" if resting else " (frozen)" * (name in frozen)
+        note = f" (frozen in {', '.join(resting)})" if resting else " (frozen)" if name in frozen else ""
         standings[name] = groups.get(name, "no group") + note
     return standings
 

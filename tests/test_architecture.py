@@ -12,15 +12,17 @@ PACKAGE = Path(optfactory.__file__).parent
 # Each part may import only from those before it.
 ORDER = [
     "_problems",
-    "_dcp",
+    "_torch_private",
     "_model",
-    "_config",
+    "_source",
+    "_spec",
     "_plan",
     "optim",
     "_algorithms",
     "_explain",
-    "_training",
-    "_build",
+    "_checkpoint",
+    "_step",
+    "_pickles",
     "_api",
     "testing",
     "integrations",
@@ -51,10 +53,11 @@ def test_imports_go_one_way():
 
 PURE = """
 import sys
-from optfactory._config.algorithm import Algorithm, Argument
-from optfactory._config.kinds import number
-from optfactory._config.layering import load_block
-from optfactory._config.parse import parse_block
+from optfactory._spec.algorithm import Algorithm, Argument
+from optfactory._spec.values import number
+from optfactory._source.layering import load_block
+from optfactory._spec.keys import known_keys
+from optfactory._spec.parse import parse_block
 from optfactory._model.info import Block, Inventory, ParamInfo
 from optfactory._plan.planner import decide
 from optfactory._problems import Problems
@@ -64,7 +67,8 @@ algorithm = Algorithm("any", None, "", arguments, lambda *_: frozenset(arguments
 none = frozenset()
 params = [ParamInfo((f"h.{i}.w",), (2,), "float32", True, True, none, none, none, (Block("h", i, ""),)) for i in (0, 1)]
 problems = Problems()
-block = load_block([{"name": "any", "layer_decay": 0.5}], ["disable_grad.layers=0"], lambda *_: algorithm, problems)
+keys = known_keys(lambda *_: algorithm)
+block = load_block([{"name": "any", "layer_decay": 0.5}], ["disable_grad.layers=0"], keys, problems)
 decisions = decide(parse_block(block, lambda *_: algorithm, problems), Inventory(tuple(params), {"h": 2}), problems)
 print([group.options["lr"] for group in decisions.groups], decisions.stages[0].trainable, "torch" in sys.modules)
 """

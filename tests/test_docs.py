@@ -18,7 +18,7 @@ import yaml
 
 import optfactory
 from optfactory._cli import main
-from optfactory._config.keys import BLOCK_KEYS, RULE_KEYS, STAGE_KEYS
+from optfactory._spec.keys import BLOCK_KEYS, RULE_KEYS, STAGE_KEYS
 from tests.models import Decoder
 
 ROOT = Path(__file__).parents[1]

@@ -1,5 +1,5 @@
 # LoRA+ on a PEFT model: the B matrices learn 16 times as fast as the A matrices.
-# The base model came frozen, and stays so.
+# The glob also takes an embedding's lora_embedding_B. The base model came frozen, and stays so.
 optimizer:
   name: adamw
   lr: 1e-4
@@ -7,5 +7,5 @@ optimizer:
   drop_frozen: true
   param_groups:
   - name: lora_B
-    modules: lora_B
+    modules: lora_*B
     lr_scale: 16

@@ -1,19 +1,20 @@
-"""Read an optimizer's arguments, and the kind of value each takes, from its signature."""
+"""Read an optimizer's arguments, and the type of value each takes, from its signature."""
 
 from __future__ import annotations
 
 import inspect
 import re
-import sys
 import typing
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import required
 
-from optfactory._config import kinds
-from optfactory._config.algorithm import Argument
-from optfactory._config.kinds import Kind
+from optfactory._spec import values
+from optfactory._spec.algorithm import Argument
+from optfactory._spec.values import ValueType
 
 # These mean the same in every optimizer, whether or not its constructor checks them.
 _RANGES: dict[str, tuple[float, float | None]] = {
@@ -28,57 +29,61 @@ _RANGES: dict[str, tuple[float, float | None]] = {
 def read_arguments(cls: type[Optimizer]) -> tuple[dict[str, Argument], bool]:
     """The arguments after the parameters, and whether others are taken too."""
     arguments: dict[str, Argument] = {}
-    for owner in cls.__mro__:
-        if owner is Optimizer:
-            break
-        if "__init__" not in vars(owner):
-            continue
-        parameters = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+    constructors = [vars(owner)["__init__"] for owner in cls.__mro__[:-1] if "__init__" in vars(owner)]
+    for constructor in constructors:
+        parameters = list(inspect.signature(constructor).parameters.values())[1:]
+        if constructor is not constructors[0] and any(
+            parameter.name == "defaults" for parameter in parameters
+        ):
+            break  # This is torch's base class, or a library's own in its place.
         for parameter in parameters[1:]:
             if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                arguments.setdefault(parameter.name, _argument(parameter, owner))
+                argument = _argument(parameter, constructor)
+                if argument.required and constructor is not constructors[0]:  # The subclass may supply it.
+                    argument = replace(argument, required=False, is_listed=False)
+                arguments.setdefault(parameter.name, argument)
         # With **kwargs, the rest is up to the base class.
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
             return arguments, False
     return arguments, True
 
 
-def _argument(parameter: inspect.Parameter, owner: type) -> Argument:
+def _argument(parameter: inspect.Parameter, constructor: Callable[..., None]) -> Argument:
     is_required = parameter.default is parameter.empty or parameter.default is required
     default = None if is_required else parameter.default
-    annotation = _evaluated(parameter.annotation, owner)
-    kind = _kind(parameter.name, default, annotation)
+    annotation = _evaluated(parameter.annotation, constructor)
+    value_type = _value_type(parameter.name, default, annotation)
     if not is_required and default is None:
-        kind = kinds.optional(kind)
-    return Argument(kind, default, is_required)
+        value_type = values.optional(value_type)
+    return Argument(value_type, default, is_required)
 
 
-def _kind(name: str, default: Any, annotation: Any) -> Kind[Any]:
+def _value_type(name: str, default: Any, annotation: Any) -> ValueType[Any]:
     if words := _literals(annotation):
-        return kinds.choice(words)
+        return values.choice(words)
     types = set(re.findall(r"\w+", str(annotation)))
-    number = kinds.number(*_RANGES.get(name, ()))
+    number = values.number(*_RANGES.get(name, ()))
     if isinstance(default, tuple | list):
         if not default or not all(item is None or type(item) in (int, float) for item in default):
-            return kinds.ANYTHING
-        item = kinds.optional(number) if None in default else number
-        return kinds.tuple_of(item, len(default)) if "..." not in str(annotation) else kinds.ANYTHING
+            return values.ANYTHING
+        item = values.optional(number) if None in default else number
+        return values.tuple_of(item, len(default)) if "..." not in str(annotation) else values.ANYTHING
     if types & {"tuple", "Tuple", "list", "List", "dict", "Dict", "Sequence", "Callable"}:
-        return kinds.ANYTHING
+        return values.ANYTHING
     if isinstance(default, bool) or (default is None and "bool" in types):
-        return kinds.BOOLEAN
+        return values.BOOLEAN
     if "int" in types and "float" not in types and not isinstance(default, float):
-        return kinds.number(whole=True)
+        return values.number(whole=True)
     if isinstance(default, float) or "float" in types or name in _RANGES.keys() - {"betas"}:
         return number
-    return kinds.TEXT if isinstance(default, str) or "str" in types else kinds.ANYTHING
+    return values.TEXT if isinstance(default, str) or "str" in types else values.ANYTHING
 
 
-def _evaluated(annotation: Any, owner: type) -> Any:
+def _evaluated(annotation: Any, constructor: Callable[..., None]) -> Any:
     """An annotation as an object. One that is text and names what is not imported stays text."""
     holder = type("Holder", (), {"__annotations__": {"value": annotation}})
     try:
-        return typing.get_type_hints(holder, vars(sys.modules[owner.__module__]), {})["value"]
+        return typing.get_type_hints(holder, inspect.unwrap(constructor).__globals__, {})["value"]
     except (NameError, TypeError, KeyError, SyntaxError, AttributeError):
         return annotation
 

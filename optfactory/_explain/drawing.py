@@ -1,21 +1,60 @@
-"""Draw sections for a terminal or as HTML. Names and patterns always stay text: nothing is markup."""
+"""A report as sections of text, drawn for a terminal or as HTML. Names and patterns are never markup."""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Iterable, Iterator
 from html import escape
+from typing import Any, NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from optfactory._explain.document import WIDTH, Cell, Run, Section, runs_of
 from optfactory._problems import printable
 
 # Legible on dark and on light backgrounds.
 _COLOURS = ("#2f8fd8", "#d9822b", "#2fa36b", "#b565c9", "#d65561", "#1fa3a8")
 _FROZEN_COLOUR = "#8a8a8a"
+WIDTH = 80
+
+
+class Piece(NamedTuple):
+    """A piece of text, and what it stands for: a group's index for its colour, or -1 for frozen."""
+
+    text: str
+    tone: int | None = None
+
+
+Cell = str | tuple[Piece, ...]
+
+
+class Section(NamedTuple):
+    title: str = ""
+    header: tuple[str, ...] = ()
+    rows: tuple[tuple[Cell, ...], ...] = ()
+    numeric: tuple[int, ...] = ()
+    """Columns that align to the right."""
+    lines: tuple[str, ...] = ()
+    """Text under the table."""
+
+    def plain(self) -> dict[str, Any]:
+        return self._asdict() | {
+            "rows": [[list(map(tuple, pieces_of(cell))) for cell in row] for row in self.rows]
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Section:
+        rows = tuple(tuple(tuple(Piece(*piece) for piece in cell) for cell in row) for row in plain["rows"])
+        return cls(**plain)._replace(rows=rows)
+
+
+def pieces_of(cell: Cell) -> tuple[Piece, ...]:
+    return (Piece(cell),) if isinstance(cell, str) else cell
+
+
+def width_of(cell: Cell) -> int:
+    return max(map(len, "".join(piece.text for piece in pieces_of(cell)).split("\n")))
 
 
 def for_terminal(sections: Iterable[Section]) -> RenderableType:
@@ -35,7 +74,7 @@ def as_html(sections: Iterable[Section]) -> str:
         if section.title:
             parts.append(f"<h4>{escape(section.title)}</h4>")
         if section.rows:
-            rows = [_html_row("th", section.header, section)] * bool(section.header)
+            rows = [_html_row("th", section.header, section)] if section.header else []
             rows += [_html_row("td", row, section) for row in section.rows]
             parts.append(f"<table>{''.join(rows)}</table>")
         parts += [
@@ -66,26 +105,32 @@ def _terminal_parts(sections: Iterable[Section]) -> Iterator[RenderableType]:
 
 def _text(cell: Cell) -> Text:
     return Text.assemble(
-        *((_lines(run.text), _colour(run) and f"bold {_colour(run)}") for run in runs_of(cell))
+        *((_lines(piece.text), _colour(piece) and f"bold {_colour(piece)}") for piece in pieces_of(cell))
     )
 
 
 def _html_row(tag: str, cells: Iterable[Cell], section: Section) -> str:
-    def content(run: Run) -> str:
-        text = escape(_lines(run.text))
-        return f'<b style="color: {_colour(run)}">{text}</b>' if _colour(run) else text
+    def content(piece: Piece) -> str:
+        text = escape(_lines(piece.text))
+        return f'<b style="color: {_colour(piece)}">{text}</b>' if _colour(piece) else text
 
     return "<tr>{}</tr>".format(
         "".join(
             f'<{tag} style="white-space: pre-line; text-align: {"right" if index in section.numeric else "left"}">'
-            f"{''.join(map(content, runs_of(cell)))}</{tag}>"
+            f"{''.join(map(content, pieces_of(cell)))}</{tag}>"
             for index, cell in enumerate(cells)
         )
     )
 
 
-def _colour(run: Run) -> str:
-    return "" if run.tone is None else _FROZEN_COLOUR if run.tone < 0 else _COLOURS[run.tone % len(_COLOURS)]
+def _colour(piece: Piece) -> str:
+    return (
+        ""
+        if piece.tone is None
+        else _FROZEN_COLOUR
+        if piece.tone < 0
+        else _COLOURS[piece.tone % len(_COLOURS)]
+    )
 
 
 def _lines(text: str) -> str:

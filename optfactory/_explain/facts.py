@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from optfactory._algorithms.scratch import Maker
+from optfactory._algorithms.factory import OptimizerFactory
+from optfactory._algorithms.state import state_bytes
 from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
 
 
@@ -59,11 +60,14 @@ class Facts:
 
     def state_bytes(self, group: GroupDecision) -> int | None:
         """Its state's size once every stage has run. None for an optimizer that does not show it."""
-        maker = Maker(group.settings.algorithm.cls, group.settings.given)
+        factory = OptimizerFactory(group.settings.algorithm.cls, group.settings.given)
         kinds = Counter(
             (self.params[at].shape, self.params[at].dtype) for at in group.members if at in self.trained
         )
-        sizes = [(maker.state_bytes(shape, dtype), copies) for (shape, dtype), copies in kinds.items()]
+        sizes = [
+            (state_bytes(factory, dict(group.settings.extra), shape, dtype), copies)
+            for (shape, dtype), copies in kinds.items()
+        ]
         return None if any(size is None for size, _ in sizes) else sum((size or 0) * n for size, n in sizes)
 
     def reason(self, at: int) -> Reason:

@@ -8,10 +8,11 @@ from itertools import groupby
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from optfactory._explain.document import WIDTH, Cell, Run, Section, width_of
+from optfactory._explain.drawing import WIDTH, Cell, Piece, Section, width_of
 from optfactory._explain.facts import Facts
 from optfactory._explain.folding import fold, ranges
 from optfactory._plan.decisions import GroupDecision
+from optfactory._problems import printable
 
 LEGEND = "A letter is a group above, x0.5 scales its update, and - is frozen."
 _MOST_PARTS = 8
@@ -33,9 +34,9 @@ def owner_numbers(groups: Iterable[GroupDecision]) -> dict[str, int]:
     return {group.name: numbers.setdefault(id(group.rule), len(numbers)) for group in groups}
 
 
-def letter(owner: int) -> Run:
+def letter(owner: int) -> Piece:
     cycles, index = divmod(owner, len(ascii_uppercase))
-    return Run(ascii_uppercase[index] + (str(cycles) if cycles else ""), owner)
+    return Piece(ascii_uppercase[index] + (str(cycles) if cycles else ""), owner)
 
 
 def map_sections(facts: Facts, trainable: Set[int]) -> Iterator[Section]:
@@ -65,7 +66,7 @@ def map_sections(facts: Facts, trainable: Set[int]) -> Iterator[Section]:
             continue
         modules: dict[str, set[Mark]] = defaultdict(set)
         for _, module, mark in stretch:
-            modules[module].add(mark)
+            modules[printable(module)].add(mark)
         yield Section(rows=tuple(fold((module, _cell(found)) for module, found in modules.items())))
 
 
@@ -88,8 +89,11 @@ def _stack_sections(stack: str, blocks: dict[int, dict[Path, set[Mark]]]) -> Ite
             _cell({mark for part in parts for mark in block.get(part, ())}) for parts in columns.values()
         )
         alike[row].append(number)
-    labels = [stack or "layer", *(ranges(numbers).replace(",", ", ") for numbers in alike.values())]
-    table: list[tuple[Cell, ...]] = [tuple("\n".join(column) for column in columns), *alike]
+    labels = [
+        printable(stack) or "layer",
+        *(ranges(numbers).replace(",", ", ") for numbers in alike.values()),
+    ]
+    table: list[tuple[Cell, ...]] = [tuple("\n".join(map(printable, column)) for column in columns), *alike]
 
     # Columns that do not fit go on in a further table.
     room = WIDTH - min(max(map(len, labels)), WIDTH // 2)
@@ -109,19 +113,19 @@ def _stack_sections(stack: str, blocks: dict[int, dict[Path, set[Mark]]]) -> Ite
         yield Section(header=tuple(map(str, header)), rows=tuple(rows))
 
 
-def _cell(marks: Set[Mark]) -> tuple[Run, ...]:
+def _cell(marks: Set[Mark]) -> tuple[Piece, ...]:
     """`A B x0.5` where the groups share a scale, and `A Bx0.5` where they do not."""
     trained = sorted(marks - {_FROZEN})
     scales = {mark.scale for mark in trained}
-    runs = [
-        Run(
+    pieces = [
+        Piece(
             letter(mark.owner).text + (f"x{mark.scale:.3g}" if len(scales) > 1 and mark.scale != 1 else ""),
             mark.owner,
         )
         for mark in trained
     ]
     if len(scales) == 1 and scales != {1}:
-        runs.append(Run(f"x{scales.pop():.3g}"))
+        pieces.append(Piece(f"x{scales.pop():.3g}"))
     if _FROZEN in marks:
-        runs.append(Run("-", -1))
-    return tuple(piece for run in runs for piece in (Run(" "), run))[1:]
+        pieces.append(Piece("-", -1))
+    return tuple(part for piece in pieces for part in (Piece(" "), piece))[1:]

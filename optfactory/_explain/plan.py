@@ -12,14 +12,14 @@ from typing import Any, NoReturn
 from rich.console import RenderableType
 
 from optfactory._explain import report
-from optfactory._explain.drawing import as_html, as_text, for_terminal
+from optfactory._explain.drawing import Section, as_html, as_text, for_terminal
 from optfactory._explain.facts import Facts, Reason
 from optfactory._plan.decisions import Decisions
-from optfactory._problems import did_you_mean, nearest
+from optfactory._problems import did_you_mean, nearest, printable
 
 
 @dataclass(frozen=True)
-class Group:
+class PlannedGroup:
     name: str
     optimizer: str
     options: Mapping[str, Any]
@@ -28,7 +28,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Stage:
+class PlannedStage:
     name: str
     steps: int | None
     warmup_steps: int
@@ -38,6 +38,7 @@ class Stage:
 class Plan:
     """What a config does to a model. It is immutable, and holds nothing of the model. See `plan_optimizer`."""
 
+    __module__ = "optfactory"
     _facts: Facts
 
     def __init__(self, decisions: Decisions) -> None:
@@ -49,10 +50,10 @@ class Plan:
     __delattr__ = __setattr__
 
     @cached_property
-    def groups(self) -> tuple[Group, ...]:
+    def groups(self) -> tuple[PlannedGroup, ...]:
         """In the order of the optimizer's `param_groups`."""
         return tuple(
-            Group(
+            PlannedGroup(
                 g.name,
                 g.settings.algorithm.name,
                 MappingProxyType(copy.deepcopy(g.options)),
@@ -72,31 +73,35 @@ class Plan:
         return self._names(self._facts.frozen(self._facts.decisions.stages[0]))
 
     @cached_property
-    def stages(self) -> tuple[Stage, ...]:
+    def stages(self) -> tuple[PlannedStage, ...]:
         stages = self._facts.decisions.stages
         return tuple(
-            Stage(s.name, s.steps, s.warmup_steps, self._names(s.trainable)) for s in stages if s.name
+            PlannedStage(s.name, s.steps, s.warmup_steps, self._names(s.trainable)) for s in stages if s.name
         )
 
-    @property
+    @cached_property
     def warnings(self) -> tuple[str, ...]:
         return self._facts.decisions.warnings
 
-    def group_of(self, param_name: str) -> Group | None:
+    def group_of(self, param_name: str) -> PlannedGroup | None:
         """The group of a parameter, by any of its names. None if `drop_frozen` leaves it out."""
         name = self.why(param_name).group
         return next((group for group in self.groups if group.name == name), None)
 
     def why(self, param_name: str) -> Reason:
         """A parameter's `group`, the `rule` that won it, the rules that `lost`, and what it is `frozen_by`."""
-        if param_name not in self._indices:
+        if param_name not in self._reasons:
             raise KeyError(
-                f"The model has no parameter {param_name!r}. {did_you_mean(nearest(param_name, self._indices))}".strip()
+                f"The model has no parameter {param_name!r}. {did_you_mean(nearest(param_name, self._reasons))}".strip()
             )
-        return self._facts.reason(self._indices[param_name])
+        return self._reasons[param_name]
 
     def to_dict(self) -> dict[str, Any]:
         """The whole plan in values that JSON can hold."""
+        return copy.deepcopy(self._as_dict)
+
+    @cached_property
+    def _as_dict(self) -> dict[str, Any]:
         facts, decisions = self._facts, self._facts.decisions
         return {
             "groups": [
@@ -130,23 +135,48 @@ class Plan:
     def __deepcopy__(self, memo: object) -> Plan:
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds every answer as plain data, and nothing of how the plan was made."""
+        return {
+            "whole": self._as_dict,
+            "options": [dict(group.options) for group in self.groups],
+            "reasons": {name: tuple(reason) for name, reason in self._reasons.items()},
+            "sections": [section.plain() for section in self._sections],
+            "sections_with_params": [section.plain() for section in self._sections_with_params],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        whole = state["whole"]
+        vars(self).update(
+            {key: tuple(whole[key]) for key in ("trainable", "frozen", "warnings")},
+            groups=tuple(
+                PlannedGroup(g["name"], g["optimizer"], MappingProxyType(options), tuple(g["param_names"]))
+                for g, options in zip(whole["groups"], state["options"], strict=True)
+            ),
+            stages=tuple(PlannedStage(**s | {"trainable": tuple(s["trainable"])}) for s in whole["stages"]),
+            _as_dict=whole,
+            _reasons={name: Reason(*reason) for name, reason in state["reasons"].items()},
+            _sections=list(map(Section.from_plain, state["sections"])),
+            _sections_with_params=list(map(Section.from_plain, state["sections_with_params"])),
+        )
+
     def __hash__(self) -> int:
         return hash(self.trainable)
 
     def __repr__(self) -> str:
-        names = ", ".join(group.name for group in self.groups)
+        names = printable(", ".join(group.name for group in self.groups))
         return (
             f"<Plan: groups {names}; {len(self.trainable):,} tensors trainable, {len(self.frozen):,} frozen>"
         )
 
     def __str__(self) -> str:
-        return as_text(report.sections(self._facts))
+        return as_text(self._sections)
 
     def __rich__(self, with_params: bool = False) -> RenderableType:
-        return for_terminal(report.sections(self._facts, with_params))
+        return for_terminal(self._sections_with_params if with_params else self._sections)
 
     def _repr_html_(self) -> str:
-        return as_html(report.sections(self._facts))
+        return as_html(self._sections)
 
     def _outcome(self) -> tuple[Any, ...]:
         return self.groups, self.trainable, self.stages
@@ -155,8 +185,18 @@ class Plan:
         return tuple(self._facts.params[at].name for at in sorted(members))
 
     @cached_property
-    def _indices(self) -> dict[str, int]:
-        return {name: at for at, info in enumerate(self._facts.params) for name in info.names}
+    def _reasons(self) -> dict[str, Reason]:
+        return {
+            name: self._facts.reason(at) for at, info in enumerate(self._facts.params) for name in info.names
+        }
+
+    @cached_property
+    def _sections(self) -> list[Section]:
+        return report.sections(self._facts)
+
+    @cached_property
+    def _sections_with_params(self) -> list[Section]:
+        return report.sections(self._facts, with_params=True)
 
 
 def _jsonable(value: Any) -> Any:

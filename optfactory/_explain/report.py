@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from optfactory._explain.document import Cell, Run, Section
+from optfactory._explain.drawing import Cell, Piece, Section
 from optfactory._explain.facts import Facts, Total
 from optfactory._explain.folding import fold
 from optfactory._explain.model_map import LEGEND, letter, map_sections, owner_numbers
 from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
-from optfactory._problems import count
+from optfactory._problems import count, printable
 
 _ALWAYS_SHOWN = ("lr", "weight_decay")
 
@@ -32,10 +32,11 @@ def sections(facts: Facts, with_params: bool = False) -> list[Section]:
 def log_lines(decisions: Decisions) -> Iterator[str]:
     facts = Facts(decisions)
     for stage in decisions.stages:
-        yield (f"stage {stage.name}: " if stage.name else "") + "; ".join(_totals(facts, stage))
+        yield (f"stage {printable(stage.name)}: " if stage.name else "") + "; ".join(_totals(facts, stage))
     for group in decisions.groups:
         options = _options({key: group.options[key] for key in _telling_keys(group)})
-        yield f"group {group.name}: {group.settings.algorithm.name} {options}; {_total(facts.total(group.members))}"
+        algorithm, total = group.settings.algorithm.name, _total(facts.total(group.members))
+        yield f"group {printable(group.name)}: {algorithm} {options}; {total}"
 
 
 def _groups(facts: Facts) -> Section:
@@ -54,7 +55,7 @@ def _groups(facts: Facts) -> Section:
         algorithm, total, options = group.settings.algorithm.name, facts.total(group.members), group.options
         columns = [spell(options.pop(key, "-"), digits=4) for key in _ALWAYS_SHOWN]
         own = _options({key: value for key, value in options.items() if key not in shared[algorithm]})
-        name = (letter(owners[group.name]), Run(f" {group.name}"))
+        name = (letter(owners[group.name]), Piece(f" {printable(group.name)}"))
         other = f"{algorithm} {own}".strip() if len(shared) > 1 else own
         rows.append((name, f"{total.tensors:,}", f"{total.elements:,}", _bytes(size), *columns, other))
     header = ("group", "tensors", "elements", "state", "lr", "decay", "options")
@@ -75,8 +76,8 @@ def _params(facts: Facts) -> Section:
         notes = [f"won: {reason.rule}"] if reason.rule else []
         notes += [f"lost: {rule}" for rule in reason.lost]
         notes += [f"frozen: {reason.frozen_by}"] if reason.frozen_by else []
-        rows.append((name, reason.group or "(left out)", "\n".join(notes)))
-    rules = tuple(f"{rule.place.path}: {rule.selector}" for rule in facts.decisions.spec.rules)
+        rows.append((printable(name), printable(reason.group or "(left out)"), "\n".join(notes)))
+    rules = tuple(printable(f"{rule.place.path}: {rule.selector}") for rule in facts.decisions.spec.rules)
     return Section("Parameters", ("parameter", "group", "why"), tuple(rows), lines=rules)
 
 
@@ -84,7 +85,7 @@ def _stage_title(stage: StageDecision) -> str:
     if stage.name is None:
         return "Model"
     length = count(stage.steps, "step") if stage.steps else "open-ended"
-    return f"Stage {stage.name}: {length}" + (
+    return f"Stage {printable(stage.name)}: {length}" + (
         f", warm-up over {stage.warmup_steps:,}" if stage.warmup_steps else ""
     )
 
@@ -99,11 +100,15 @@ def _total(total: Total) -> str:
 
 
 def _telling_keys(group: GroupDecision) -> list[str]:
-    return [key for key in group.options if key in _ALWAYS_SHOWN or key in group.settings.given]
+    return [
+        key
+        for key in group.options
+        if key in _ALWAYS_SHOWN or key in {*group.settings.given, *group.settings.extra}
+    ]
 
 
 def _options(options: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={spell(value)}" for key, value in options.items())
+    return printable(" ".join(f"{key}={spell(value)}" for key, value in options.items()))
 
 
 def spell(value: Any, digits: int = 10) -> str:

@@ -8,14 +8,14 @@ from contextlib import suppress
 from torch import nn
 
 from optfactory._model.flow import Site
-from optfactory._model.roles import Verdict, judge, possibly, surely
+from optfactory._model.roles import RoleGuess, infer_roles, possibly, surely
 from optfactory._model.tree import Shape, Slot, Tree
-from optfactory._model.words import says
+from optfactory._model.words import name_has
 
 _MAX_COLOURS = 4
 
 
-def find_ends(tree: Tree, sites: list[Site]) -> dict[Site, Verdict]:
+def find_ends(tree: Tree, sites: list[Site]) -> dict[Site, RoleGuess]:
     """The sites that are, or may be, ends of the model."""
     projections = {site: weight for site in sites if (weight := _weight(site))}
     ends = dict(_outputs(sites, projections))
@@ -29,20 +29,20 @@ def _weight(site: Site) -> Slot | None:
     layer = site.part.base
     if site.slot or layer.children:
         return None
-    matrices = [slot for slot in layer.slots if "matrix" in judge(layer, slot).roles]
-    return matrices[0] if len(matrices) == 1 and says(matrices[0].name, "weight") else None
+    matrices = [slot for slot in layer.slots if "matrix" in infer_roles(layer, slot).roles]
+    return matrices[0] if len(matrices) == 1 and name_has(matrices[0].name, "weight") else None
 
 
 def _is_table(site: Site) -> bool:
     if site.slot:
-        return "embedding" in judge(site.part, site.slot).roles
+        return "embedding" in infer_roles(site.part, site.slot).roles
     layer = site.part.base
-    return any("embedding" in judge(layer, slot).roles for slot in layer.slots)
+    return any("embedding" in infer_roles(layer, slot).roles for slot in layer.slots)
 
 
 def _embeds_patches(site: Site) -> bool:
     """A layer that says so, or a convolution that cuts an image into tiles."""
-    if any(says(name, "patch") and says(name, "embedding") for name in site.path.split(".")):
+    if any(name_has(name, "patch") and name_has(name, "embedding") for name in site.path.split(".")):
         return True
     conv = site.part.base.module
     if not isinstance(conv, nn.Conv2d | nn.Conv3d):
@@ -55,7 +55,7 @@ def _is_token(site: Site) -> bool:
     slot = site.slot
     if not slot or len(slot.shape) < 3 or slot.shape[0] != 1 or slot.shape[-1] == 1:
         return False
-    return judge(site.part, slot).roles <= {"matrix"}
+    return infer_roles(site.part, slot).roles <= {"matrix"}
 
 
 def _declared_heads(tree: Tree, sites: list[Site], projections: dict[Site, Slot]) -> Iterator[Site]:
@@ -71,7 +71,7 @@ def _declared_heads(tree: Tree, sites: list[Site], projections: dict[Site, Slot]
     return (site for site in projections if weights & params(site))
 
 
-def _outputs(sites: list[Site], projections: dict[Site, Slot]) -> Iterator[tuple[Site, Verdict]]:
+def _outputs(sites: list[Site], projections: dict[Site, Slot]) -> Iterator[tuple[Site, RoleGuess]]:
     """Going upstream from the model's end, the projections whose width no later layer takes in."""
     poolers = _attention_poolers(sites)
     taken: set[int] = set()
@@ -86,18 +86,18 @@ def _outputs(sites: list[Site], projections: dict[Site, Slot]) -> Iterator[tuple
         is_downstream &= site.slot is not None or site.part.is_layer
 
 
-def _judge_output(path: str, shape: Shape, is_last: bool, is_downstream: bool) -> Verdict:
+def _judge_output(path: str, shape: Shape, is_last: bool, is_downstream: bool) -> RoleGuess:
     """`is_last` says that no layer comes after it, and `is_downstream` that no block does."""
     keeps_width = shape[:1] == shape[1:2]
     if not path or (keeps_width and not is_last):
-        return Verdict()
-    if says(path.rpartition(".")[2], "head") or (is_downstream and says(path, "output")):
+        return RoleGuess()
+    if name_has(path.rpartition(".")[2], "head") or (is_downstream and name_has(path, "output")):
         return surely("head")
-    if not is_downstream or says(path, "features"):
-        return Verdict()
+    if not is_downstream or name_has(path, "features"):
+        return RoleGuess()
     if is_last and not keeps_width:
         return surely("head")
-    return possibly("head") if len(shape) == 2 else Verdict()
+    return possibly("head") if len(shape) == 2 else RoleGuess()
 
 
 def _attention_poolers(sites: list[Site]) -> tuple[str, ...]:
@@ -106,6 +106,6 @@ def _attention_poolers(sites: list[Site]) -> tuple[str, ...]:
     for site in sites:
         names = site.path.split(".")
         for depth in range(1, len(names)):
-            if says(names[depth - 1], "head") and says(names[depth], "attention"):
+            if name_has(names[depth - 1], "head") and name_has(names[depth], "attention"):
                 prefixes.add(".".join(names[:depth]) + ".")
     return tuple(prefixes)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from torch import nn
 
-from optfactory._model.forward import Reference, references
+from optfactory._model.forward import DottedName, references
 from optfactory._model.info import Block
 from optfactory._model.stacks import is_number, join
 from optfactory._model.tree import Child, Part, Slot
-from optfactory._model.words import says
+from optfactory._model.words import name_has
+from optfactory._torch_private import members
 
 
 class Site(NamedTuple):
@@ -81,17 +82,18 @@ def _in_order_of_use(
     for member in members:
         name = member.name.partition(".")[0]
         time = used.get(name, time)
-        hint = 0 if name in used or name in deep else says(name, "final") - says(name, "token")
+        hint = 0 if name in used or name in deep else name_has(name, "final") - name_has(name, "token")
         times[member.name] = (hint, time)
     return sorted(members, key=lambda member: times[member.name])
 
 
-def _uses_member(module: nn.Module, reference: Reference) -> bool:
+def _uses_member(module: nn.Module, reference: DottedName) -> bool:
     """`self.encoder` and `self.encoder.embed` are uses. `self.encoder.config` only asks about it."""
     if reference[0] != "self" or len(reference) < 2:
         return False
     if len(reference) == 2:
         return True
-    member = module._modules.get(reference[1], module._parameters.get(reference[1]))
+    params, children = members(module)
+    member = children.get(reference[1], params.get(reference[1]))
     inner = reference[2]
     return callable(getattr(type(member), inner, None)) or inner in getattr(member, "_modules", ())

@@ -9,7 +9,7 @@ from functools import lru_cache, wraps
 from types import CodeType, FunctionType
 from typing import TypeVar
 
-Reference = tuple[str, ...]
+DottedName = tuple[str, ...]
 """A dotted expression, such as `self.encoder.layers` or `torch.rsqrt`. The `@` operator is `matmul`."""
 
 _T = TypeVar("_T")
@@ -26,7 +26,7 @@ def per_class(read: Callable[[type], _T]) -> Callable[[object], _T]:
 
 
 @per_class
-def references(cls: type) -> tuple[Reference, ...]:
+def references(cls: type) -> tuple[DottedName, ...]:
     """What `cls.forward` and the methods it calls refer to, each after the values that it is given."""
     return tuple(_follow(cls, "forward", set()))
 
@@ -43,13 +43,13 @@ def operations(cls: type) -> frozenset[str]:
     return frozenset(reference[-1] for reference in found)
 
 
-def _follow(cls: type, method: str, seen: set[str]) -> Iterator[Reference]:
+def _follow(cls: type, method: str, seen: set[str]) -> Iterator[DottedName]:
     if method not in seen:
         seen.add(method)
         yield from _inline(cls, _definitions(cls, method), seen)
 
 
-def _inline(cls: type, overrides: list[FunctionType], seen: set[str]) -> Iterator[Reference]:
+def _inline(cls: type, overrides: list[FunctionType], seen: set[str]) -> Iterator[DottedName]:
     for reference in _read(overrides[0].__code__) if overrides else ():
         if reference[0] == "self" and len(reference) == 2:
             yield from _follow(cls, reference[1], seen)
@@ -65,10 +65,10 @@ def _definitions(cls: type, method: str) -> list[FunctionType]:
     return [function for function in functions if isinstance(function, FunctionType)]
 
 
-def _read(code: CodeType) -> list[Reference]:
+def _read(code: CodeType) -> list[DottedName]:
     """Within a statement the order is reversed, since `self.head(self.norm(x))` loads `head` first."""
-    found: list[Reference] = []
-    statement: list[Reference] = []
+    found: list[DottedName] = []
+    statement: list[DottedName] = []
     chained = False
     for step in dis.get_instructions(code):
         if step.opname == "EXTENDED_ARG":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 ROLES = ("embedding", "head", "norm", "bias", "matrix")
@@ -38,12 +38,20 @@ class ParamInfo(NamedTuple):
     """Roles that it may have but that the model's structure does not settle. Mostly empty."""
     blocks: tuple[Block, ...]
     """The blocks it lies in: none outside a stack, several when blocks share it."""
-    rank: int = 0
-    """How early the forward pass first uses it: lower is upstream. A block's parameters share one rank."""
+    use_order: int = 0
+    """How early the forward pass first uses it: lower is upstream. A block's parameters share one value."""
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+
+class MovingNorm(NamedTuple):
+    """A norm that updates running statistics in training mode."""
+
+    path: str
+    class_name: str
+    params: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -52,3 +60,18 @@ class Inventory:
     """In the order of `model.parameters()`."""
     stacks: Mapping[str, int]
     """Each block stack's path and length, in model order."""
+    moving_norms: tuple[MovingNorm, ...] = ()
+    outside_adapters: frozenset[int] = frozenset()
+    """The parameters of a PEFT model that its adapter file does not hold."""
+    lazy_ndims: Mapping[int, int | None] = field(default_factory=dict)
+    """How many dimensions each lazy parameter will have, where its module tells."""
+
+    def ndims(self) -> list[int]:
+        return [self.lazy_ndims.get(at) or len(info.shape) for at, info in enumerate(self.params)]
+
+    def feeders(self, stack: str) -> set[int]:
+        """The indices of the parameters outside `stack` that feed it. A tied head counts as its embedding."""
+        inside = {at for at, info in enumerate(self.params) for block in info.blocks if block.stack == stack}
+        # A tie with something upstream may have lowered a block's value, so only the highest is safe.
+        end = max(self.params[at].use_order for at in inside)
+        return {at for at, info in enumerate(self.params) if info.use_order < end} - inside

@@ -11,8 +11,9 @@ from torch import nn
 from optfactory._model.ends import find_ends
 from optfactory._model.flow import trace
 from optfactory._model.info import Inventory, ParamInfo
-from optfactory._model.roles import Verdict, judge
+from optfactory._model.roles import RoleGuess, infer_roles
 from optfactory._model.stacks import find_stacks
+from optfactory._model.traits import moving_norms, outside_adapters
 from optfactory._model.tree import Part, Shape, Slot, Tree
 
 
@@ -37,11 +38,11 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
     stacks = find_stacks(tree.root)
     sites = trace(tree.root, stacks)
     ends = find_ends(tree, sites)
-    known: dict[tuple[Part, Verdict], list[_Facts]] = {}
+    known: dict[tuple[Part, RoleGuess], list[_Facts]] = {}
     infos: dict[int, ParamInfo] = {}
     params = []
-    for rank, site in sorted(enumerate(sites), key=lambda ranked: ranked[1].start):
-        end, blocks = ends.get(site, Verdict()), (site.block,) if site.block else ()
+    for use_order, site in sorted(enumerate(sites), key=lambda numbered: numbered[1].start):
+        end, blocks = ends.get(site, RoleGuess()), (site.block,) if site.block else ()
         facts = [_facts(site.part, site.slot, end)] if site.slot else _all_facts(site.part, end, known)
         for at, (shape, types, roles, possible) in enumerate(facts, site.start):
             param = tree.params[at]
@@ -56,17 +57,25 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
                 roles,
                 possible,
                 blocks,
-                rank,
+                use_order,
             )
             first = infos.setdefault(id(param), info)
             if first is info:
                 params.append(param)
             else:
                 infos[id(param)] = _tie(first, info)
-    return Inventory(tuple(infos.values()), {path: len(numbers) for path, numbers in stacks.items()}), params
+    found, indices = tuple(infos.values()), {key: at for at, key in enumerate(infos)}
+    inventory = Inventory(
+        found,
+        {path: len(numbers) for path, numbers in stacks.items()},
+        tuple(moving_norms(tree, model, found, indices)),
+        frozenset(outside_adapters(tree, model, found, indices)),
+        {indices[key]: ndim for key, ndim in tree.lazy_ndims.items()},
+    )
+    return inventory, params
 
 
-def _all_facts(part: Part, end: Verdict, known: dict[tuple[Part, Verdict], list[_Facts]]) -> list[_Facts]:
+def _all_facts(part: Part, end: RoleGuess, known: dict[tuple[Part, RoleGuess], list[_Facts]]) -> list[_Facts]:
     """The facts of every parameter in `part`, in model order."""
     if (part, end) not in known:
         runs = {slot.offset: [_facts(part, slot, end)] for slot in part.slots}
@@ -75,8 +84,8 @@ def _all_facts(part: Part, end: Verdict, known: dict[tuple[Part, Verdict], list[
     return known[part, end]
 
 
-def _facts(part: Part, slot: Slot, end: Verdict) -> _Facts:
-    return _Facts(slot.shape, slot.module_types, *judge(part, slot).merge(end))
+def _facts(part: Part, slot: Slot, end: RoleGuess) -> _Facts:
+    return _Facts(slot.shape, slot.module_types, *infer_roles(part, slot).merge(end))
 
 
 @cache
@@ -86,8 +95,8 @@ def _describe(dtype: torch.dtype) -> tuple[str, bool]:
 
 def _tie(first: ParamInfo, other: ParamInfo) -> ParamInfo:
     """One parameter that was met under two names."""
-    roles, possible = Verdict(first.roles, first.possible_roles).merge(
-        Verdict(other.roles, other.possible_roles)
+    roles, possible = RoleGuess(first.roles, first.possible_roles).merge(
+        RoleGuess(other.roles, other.possible_roles)
     )
     return first._replace(
         names=first.names + other.names,
@@ -95,5 +104,5 @@ def _tie(first: ParamInfo, other: ParamInfo) -> ParamInfo:
         roles=roles,
         possible_roles=possible,
         blocks=tuple(dict.fromkeys(first.blocks + other.blocks)),
-        rank=min(first.rank, other.rank),
+        use_order=min(first.use_order, other.use_order),
     )

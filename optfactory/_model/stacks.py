@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import nn
 
 from optfactory._model.tree import Part
-from optfactory._model.words import says
+from optfactory._model.words import name_has
 from optfactory._model.wrappers import class_names
 
 
@@ -85,8 +85,8 @@ def _grade(part: Part, name: str) -> _Grade | None:
     if not members:
         return None
     blocks = Counter(class_names(member.module) for member in members if member.children)
-    if says(name, "accessory") or all(isinstance(member.module, nn.Embedding) for member in members):
-        return _Grade.SIDE_BLOCKS if blocks and not says(name, "experts") else _Grade.ACCESSORY
+    if name_has(name, "accessory") or all(isinstance(member.module, nn.Embedding) for member in members):
+        return _Grade.SIDE_BLOCKS if blocks and not name_has(name, "experts") else _Grade.ACCESSORY
     if not isinstance(part.module, nn.Sequential):
         return _Grade.BLOCKS if blocks else _Grade.LAYERS
     # A Sequential may as well be a chain of unlike things: an embedding, a whole encoder and a head.

@@ -6,6 +6,7 @@ Modules of one class with the same names and shapes inside share a `Part`. A mod
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.parameter import UninitializedParameter
 
-from optfactory._model.wrappers import WRAPPED_NAMES, class_names, unsharded_shapes, wraps
+from optfactory._model.wrappers import WRAPPED_NAMES, class_names, wraps
+from optfactory._torch_private import Convolution, NormWithStatistics, fsdp1_shapes, members
 
 Shape = tuple[int, ...]
 
@@ -53,7 +55,7 @@ class Part:
     @property
     def member_names(self) -> list[str]:
         """The names of all its parameters and submodules, those that hold nothing included."""
-        return [*self.module._parameters.keys(), *self.module._modules.keys()]
+        return [name for table in members(self.module) for name in table.keys()]  # noqa: SIM118 (TorchScript)
 
     @cached_property
     def base(self) -> Part:
@@ -72,13 +74,18 @@ class Tree:
     def __init__(self, model: nn.Module) -> None:
         self.names: list[str] = []
         self.params: list[nn.Parameter] = []
+        self.lazy_ndims: dict[int, int | None] = {}
         self._parts: dict[object, Part] = {}
         self._unsharded: dict[int, Shape] = {}
         self._ancestors: set[int] = set()
         self.root = self._walk(model, "") or Part(model, (), (), 0)
 
+    @property
+    def parts(self) -> Iterable[Part]:
+        return self._parts.values()
+
     def _walk(self, module: nn.Module, prefix: str) -> Part | None:
-        params, modules = module._parameters, module._modules
+        params, modules = members(module)
         if modules and not WRAPPED_NAMES.isdisjoint(modules.keys()):
             module, params, modules = self._unwrap(module)
         own, children = [], []
@@ -86,7 +93,7 @@ class Tree:
             if param is not None:
                 self.names.append(prefix + name)
                 self.params.append(param)
-                own.append((name, self._shape(param)))
+                own.append((name, self._shape(module, name, param)))
         if modules:
             self._ancestors.add(id(module))
             for name, child in modules.items():
@@ -104,25 +111,36 @@ class Tree:
         self, module: nn.Module
     ) -> tuple[nn.Module, dict[str, nn.Parameter | None], dict[str, nn.Module | None]]:
         """The module inside any wrappers, and its members together with any that were set on them."""
-        modules = dict(module._modules)
-        inner = next((modules.pop(name) for name in module._modules if wraps(module, name)), None)
+        params, children = members(module)
+        modules = dict(children)
+        inner = next((modules.pop(name) for name in children if wraps(module, name)), None)
         if inner is None:
-            return module, module._parameters, modules
-        self._unsharded.update(unsharded_shapes(module))
+            return module, params, modules
+        self._unsharded.update(fsdp1_shapes(module))
         inner, inner_params, inner_modules = self._unwrap(inner)
-        return inner, module._parameters | inner_params, inner_modules | modules
+        return inner, params | inner_params, inner_modules | modules
 
-    def _shape(self, param: nn.Parameter) -> Shape:
+    def _shape(self, module: nn.Module, name: str, param: nn.Parameter) -> Shape:
         if self._unsharded and id(param) in self._unsharded:
             return self._unsharded[id(param)]
-        return (0,) if issubclass(type(param), UninitializedParameter) else param.shape
+        if not issubclass(type(param), UninitializedParameter):
+            return param.shape
+        self.lazy_ndims[id(param)] = _lazy_ndim(module, name)
+        return (0,)
 
 
-def _describe(module: nn.Module, own: list[tuple[str, Shape]], members: list[tuple[str, Part]]) -> Part:
+def _lazy_ndim(module: nn.Module, name: str) -> int | None:
+    """A lazy parameter has no sizes yet, but torch's own layers tell how many it will have."""
+    if name == "weight" and isinstance(module, nn.Linear | Convolution):
+        return 2 + len(getattr(module, "kernel_size", ()))
+    return 1 if name == "bias" or isinstance(module, NormWithStatistics) else None
+
+
+def _describe(module: nn.Module, own: list[tuple[str, Shape]], parts: list[tuple[str, Part]]) -> Part:
     types = class_names(module)
     slots = [Slot(offset, name, tuple(shape), types) for offset, (name, shape) in enumerate(own)]
     children, offset = [], len(slots)
-    for name, part in members:
+    for name, part in parts:
         if _only_holds(name, part):
             slots += [
                 Slot(offset + slot.offset, f"{name}.{slot.name}", slot.shape, types | slot.module_types)

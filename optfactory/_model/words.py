@@ -31,6 +31,6 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
 @lru_cache(maxsize=8192)
-def says(name: str, topic: str) -> bool:
+def name_has(name: str, topic: str) -> bool:
     """Whether a whole word of a dotted, snake_case or CamelCase name belongs to the topic."""
     return any(re.fullmatch(_VOCABULARY[topic], word.lower()) for word in _WORD.findall(name))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from torch import nn
 
 from optfactory._model.forward import per_class
@@ -18,17 +20,16 @@ def clean_name(name: str) -> str:
     return ".".join(segment for segment in name.split(".") if segment not in _SEGMENTS)
 
 
+def shared_prefixes(names: Collection[str]) -> list[str]:
+    """The leading segments that all the names have, any of which may be a wrapper's."""
+    segments = min(names, default="").split(".")
+    prefixes = (".".join(segments[:length]) + "." for length in range(1, len(segments)))
+    return [prefix for prefix in prefixes if all(name.startswith(prefix) for name in names)]
+
+
 def wraps(module: nn.Module, child: str) -> bool:
     """Whether `module` is only a wrapper around its child of that name."""
     return child in _SEGMENTS or (child == "module" and isinstance(module, _PARALLEL))
-
-
-def unsharded_shapes(wrapper: nn.Module) -> dict[int, tuple[int, ...]]:
-    """The shapes, by `id`, of the parameters that an FSDP1 wrapper has turned into flat shards."""
-    flat = getattr(vars(wrapper).get("_handle"), "flat_param", None)
-    if flat is None or flat._params is None:
-        return {}
-    return {id(param): tuple(shape) for param, shape in zip(flat._params, flat._shapes, strict=True)}
 
 
 @per_class

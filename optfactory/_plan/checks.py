@@ -1,14 +1,14 @@
-"""Checks on the finished groups: rules that train nothing, decay that runs away, shapes an optimizer refuses."""
+"""Checks on the finished groups: rules that train nothing, decay that runs away, what an optimizer refuses."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
 
-from optfactory._config.spec import Spec
 from optfactory._plan.decisions import GroupDecision
 from optfactory._plan.rules import Claim
-from optfactory._plan.selecting import Selecting
+from optfactory._plan.selection import ParamIndex
 from optfactory._problems import Problems, some
+from optfactory._spec.spec import Spec
 
 HIGH_DECAY = 1e-3
 _NEGLIGIBLE_RATE = 1e-6
@@ -50,10 +50,11 @@ def check_decay(spec: Spec, groups: Sequence[GroupDecision], trained: Set[int], 
 
 
 def check_shapes(
-    spec: Spec, groups: Sequence[GroupDecision], selecting: Selecting, problems: Problems
+    spec: Spec, groups: Sequence[GroupDecision], param_index: ParamIndex, problems: Problems
 ) -> None:
     """Ask each optimizer whether it takes its groups: Muon takes only matrices, and L-BFGS only the whole."""
-    ndims = [len(info.shape) for info in selecting.inventory.params]
+    has_extra = any(rule.settings and rule.settings.extra for rule in spec.rules)
+    ndims = param_index.inventory.ndims()
     for group in groups:
         algorithm, given = group.settings.algorithm, group.settings.given
         if algorithm.is_one_vector and (len(groups) > 1 or spec.stages):
@@ -62,12 +63,39 @@ def check_shapes(
                 f"{algorithm.name} moves all its parameters as one vector, "
                 "so it takes only one group, and no stages.",
             )
+        elif algorithm.needs_closure and any(other.settings.algorithm is not algorithm for other in groups):
+            problems.error(
+                group.place,
+                f"{algorithm.name} evaluates the loss itself, so it cannot be mixed with another.",
+            )
+        if not group.rule and has_extra and not algorithm.accepts(given, {}):
+            problems.error(
+                spec.place,
+                f"{algorithm.name} needs a key under extra in every group, and no rule selects "
+                f"{some(param_index.names(group.members), 2)}.",
+                "Add a last rule for the rest, such as {param_str_match: ., extra: {...}}.",
+            )
+            continue
         found = sorted({ndims[at] for at in group.members} - {2})
-        for ndim in [ndim for ndim in found if not algorithm.accepts(given, ndim)][:1]:
-            names = selecting.names(at for at in group.members if ndims[at] == ndim)
+        for ndim in [ndim for ndim in found if not algorithm.accepts(given, group.settings.extra, ndim)][:1]:
+            names = param_index.names(at for at in group.members if ndims[at] == ndim)
             problems.error(
                 group.place,
                 f"{algorithm.name} does not take {ndim}-dimensional parameters such as {some(names, 2)}.",
                 f"Give it a rule such as {{role: matrix, ndim: 2, optimizer: {algorithm.name}}},",
                 "under another optimizer for the rest. If those are frozen, drop_frozen: true leaves them out.",
+            )
+
+
+def check_one_rate(groups: Sequence[GroupDecision], problems: Problems) -> None:
+    """Some optimizers, such as Prodigy, estimate one rate for all their parameters and refuse a second."""
+    for algorithm in dict.fromkeys(group.settings.algorithm for group in groups):
+        own = [group for group in groups if group.settings.algorithm is algorithm and group.options.get("lr")]
+        others = [group for group in own if group.options["lr"] != own[0].options["lr"]]
+        if others and algorithm.needs_one_rate(own[0].settings.given, own[0].settings.extra):
+            problems.error(
+                others[0].place,
+                f"{algorithm.name} takes one rate for all its parameters, but {own[0].name} and "
+                f"{others[0].name} have different ones.",
+                "Leave out the scale, or give those parameters another optimizer in a rule.",
             )

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
-from optfactory._config.spec import Rule, Settings, Spec
 from optfactory._model.info import Inventory
 from optfactory._problems import Place
+from optfactory._spec.spec import Rule, Settings, Spec
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class GroupDecision:
     def overrides(self) -> dict[str, Any]:
         """What the group itself must carry, whatever its optimizer was constructed with."""
         given = dict(self.settings.given) | dict(self.scaled)
-        return {key: value for key, value in given.items() if key in self.settings.group_keys}
+        return {key: value for key, value in given.items() if key in self.settings.group_keys} | dict(
+            self.settings.extra
+        )
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from optfactory._config.parse import DEFAULT_GROUP
-from optfactory._config.selectors import Selector
-from optfactory._config.spec import Rule, Settings, Spec
 from optfactory._plan.decisions import GroupDecision
 from optfactory._plan.rules import Claim
 from optfactory._problems import Place, Problems
+from optfactory._spec.parse import DEFAULT_GROUP
+from optfactory._spec.selectors import Selector
+from optfactory._spec.spec import Rule, Settings, Spec
 
 
 def lay_out_groups(
@@ -61,7 +61,7 @@ def decide_constructors(
             problems.error(place, f"{key} holds for the whole of {name}, so all its rules must agree on it.")
         # What only some groups set must not become the default of the others.
         shared = {k: v for k, v in first.given.items() if k in settings.given}
-        constructors[name] = replace(first, given=shared)
+        constructors[name] = replace(first, given=shared, extra={})
     return constructors
 
 

@@ -20,9 +20,9 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import compress
 
-from optfactory._config import limits
-from optfactory._config.patterns import Pattern
 from optfactory._problems import ConfigError, quoted
+from optfactory._source import limits
+from optfactory._spec.patterns import Pattern
 
 # At a few nanoseconds a step, this many take about a tenth of a second.
 _STEPS_AT_A_TIME = 3e7

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 
-from optfactory._config.patterns import Pattern
 from optfactory._plan.matching import Matcher
 from optfactory._problems import Problems, quoted, some
+from optfactory._spec.patterns import Pattern
 
 _LONG_NUMBER = re.compile(r"[0-9]{2,}")
 _COUNTS = re.compile(r"\{[0-9,]*\}")

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from optfactory._config.spec import Spec
 from optfactory._model.info import Inventory
-from optfactory._plan import checks
+from optfactory._plan import checks, hazards
 from optfactory._plan.decisions import Decisions
 from optfactory._plan.freezing import decide_stages
 from optfactory._plan.grouping import decide_constructors, lay_out_groups
 from optfactory._plan.rules import apply_rules
 from optfactory._plan.scaling import decide_scales
-from optfactory._plan.selecting import Selecting
+from optfactory._plan.selection import ParamIndex
 from optfactory._problems import Problems
+from optfactory._spec.spec import Spec
 
 
 def decide(spec: Spec, inventory: Inventory, problems: Problems) -> Decisions:
     """Raises one `ConfigError` for the problems it finds and those that parsing recorded."""
-    selecting = Selecting(inventory, problems)
+    param_index = ParamIndex(inventory, problems)
     with problems.final():
-        claims = apply_rules(spec, selecting, problems)
-        scales = decide_scales(spec, selecting, problems)
+        claims = apply_rules(spec, param_index, problems)
+        scales = decide_scales(spec, param_index, problems)
         for rule, _, won in claims:
             if rule.lr_scale == 0:
                 scales.apply(won, 0, rule.place)
-        stages = decide_stages(spec, selecting, scales.zeros, problems)
+        stages = decide_stages(spec, param_index, scales.zeros, problems)
 
     trained = set().union(*(stage.trainable for stage in stages))
     included = trained if spec.drop_frozen else set(range(len(inventory.params)))
@@ -33,7 +33,11 @@ def decide(spec: Spec, inventory: Inventory, problems: Problems) -> Decisions:
     constructors = decide_constructors(spec, groups, problems)
     checks.check_frozen_rules(spec, claims, trained, problems)
     checks.check_decay(spec, groups, trained, problems)
-    checks.check_shapes(spec, groups, selecting, problems)
+    checks.check_shapes(spec, groups, param_index, problems)
+    checks.check_one_rate(groups, problems)
+    hazards.check_float16(inventory, groups, trained, problems)
+    hazards.check_frozen_norms(spec, inventory, stages, problems)
+    hazards.check_adapter_file(spec, inventory, trained, problems)
     problems.raise_errors()
     matches = tuple(claim.matched for claim in claims)
     return Decisions(

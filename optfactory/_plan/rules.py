@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from optfactory._config.spec import Rule, Spec
-from optfactory._plan.selecting import Selecting
+from optfactory._plan.selection import ParamIndex
 from optfactory._problems import Problems, some
+from optfactory._spec.spec import Rule, Spec
 
 
 class Claim(NamedTuple):
@@ -16,24 +16,24 @@ class Claim(NamedTuple):
     won: Set[int]
 
 
-def apply_rules(spec: Spec, selecting: Selecting, problems: Problems) -> list[Claim]:
+def apply_rules(spec: Spec, param_index: ParamIndex, problems: Problems) -> list[Claim]:
     claims: list[Claim] = []
     taken: set[int] = set()
     for rule in spec.rules:
         on_empty = "ignore" if rule.allow_empty else spec.on_empty
-        matched = selecting.select([rule.selector], on_empty)
+        matched = param_index.select([rule.selector], on_empty)
         claim = Claim(rule, matched, matched - taken)
-        selecting.review([rule.selector], claim.won)
+        param_index.review([rule.selector], claim.won)
         rivals = (
             [] if len(claim.won) == len(matched) else [c for c in claims if not c.won.isdisjoint(matched)]
         )
         if rivals and not claim.won:
-            selecting.report_empty(on_empty, rule.place, *_why_hidden(claim, rivals, selecting))
+            param_index.report_empty(on_empty, rule.place, *_why_hidden(claim, rivals, param_index))
         else:
             # Specific before general is how exceptions are written. Anything else depends on the order.
             crossing = [rival for rival in rivals if not rival.won <= matched and _conflict(rival.rule, rule)]
             if crossing:
-                problems.report(spec.on_overlap, rule.place, *_why_crossed(claim, crossing, selecting))
+                problems.report(spec.on_overlap, rule.place, *_why_crossed(claim, crossing, param_index))
         claims.append(claim)
         taken |= claim.won
     return claims
@@ -49,9 +49,9 @@ def _conflict(first: Rule, second: Rule) -> bool:
     return effects[0] != effects[1]
 
 
-def _why_hidden(claim: Claim, rivals: Sequence[Claim], selecting: Selecting) -> tuple[str, str]:
+def _why_hidden(claim: Claim, rivals: Sequence[Claim], param_index: ParamIndex) -> tuple[str, str]:
     cause = f"{claim.rule.selector} gets no parameter: all that it matches went to {_listed(rivals)}."
-    params = selecting.inventory.params
+    params = param_index.inventory.params
     if all(len(params[at].names) > 1 for at in claim.matched):
         return (
             cause,
@@ -60,10 +60,10 @@ def _why_hidden(claim: Claim, rivals: Sequence[Claim], selecting: Selecting) -> 
     return cause, "The first match wins, so put the more specific rule first."
 
 
-def _why_crossed(claim: Claim, rivals: Sequence[Claim], selecting: Selecting) -> tuple[str, str]:
+def _why_crossed(claim: Claim, rivals: Sequence[Claim], param_index: ParamIndex) -> tuple[str, str]:
     shared = set().union(*(rival.won & claim.matched for rival in rivals))
     # The shortest names are the easiest to recognise, and the likeliest to stand outside the layers.
-    names = sorted(selecting.names(shared), key=len)
+    names = sorted(param_index.names(shared), key=len)
     return (
         f"{claim.rule.selector} crosses {_listed(rivals)}, with other settings. "
         f"The earlier rule wins what they share: {some(names)}.",

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from optfactory._config.scales import BlockPattern, LayerDecay, PartScale
-from optfactory._config.spec import Spec
-from optfactory._model.feeds import feeders
 from optfactory._model.info import Block, Inventory
-from optfactory._plan.selecting import Selecting
+from optfactory._plan.selection import ParamIndex
 from optfactory._problems import Place, Policy, Problems, count, nearest_or_all, quoted, some
+from optfactory._spec.scales import BlockPattern, LayerDecay, PartScale
+from optfactory._spec.spec import Spec
 
 
 @dataclass
@@ -28,32 +27,32 @@ class Scales:
             self.factors.update({at: self.factors.get(at, 1.0) * scale for at in members})
 
 
-def decide_scales(spec: Spec, selecting: Selecting, problems: Problems) -> Scales:
+def decide_scales(spec: Spec, param_index: ParamIndex, problems: Problems) -> Scales:
     scales = Scales()
     if spec.layer_decay:
         with problems.collecting():
-            _apply_layer_decay(spec.layer_decay, selecting, scales)
+            _apply_layer_decay(spec.layer_decay, param_index, scales)
     if spec.block_pattern:
         with problems.collecting():
-            _apply_block_pattern(spec.block_pattern, spec.on_empty, selecting, scales, problems)
+            _apply_block_pattern(spec.block_pattern, spec.on_empty, param_index, scales, problems)
     return scales
 
 
-def _apply_layer_decay(decay: LayerDecay, selecting: Selecting, scales: Scales) -> None:
-    stack = _find_stack(decay.stack, decay.place, selecting.inventory)
-    length = selecting.inventory.stacks[stack]
+def _apply_layer_decay(decay: LayerDecay, param_index: ParamIndex, scales: Scales) -> None:
+    stack = _find_stack(decay.stack, decay.place, param_index.inventory)
+    length = param_index.inventory.stacks[stack]
     # From the top down, so that what blocks share is as low as its first use.
-    blocks = sorted((block for block in selecting.blocks if block.stack == stack), reverse=True)
-    depths = {at: length - block.number for block in blocks for at in selecting.blocks[block]}
-    depths |= dict.fromkeys(feeders(selecting.inventory, stack), length + 1)
+    blocks = sorted((block for block in param_index.blocks if block.stack == stack), reverse=True)
+    depths = {at: length - block.number for block in blocks for at in param_index.blocks[block]}
+    depths |= dict.fromkeys(param_index.inventory.feeders(stack), length + 1)
     scales.factors.update({at: decay.rate**depth for at, depth in depths.items()})
 
 
 def _apply_block_pattern(
-    pattern: BlockPattern, on_empty: Policy, selecting: Selecting, scales: Scales, problems: Problems
+    pattern: BlockPattern, on_empty: Policy, param_index: ParamIndex, scales: Scales, problems: Problems
 ) -> None:
-    stack = _find_stack(pattern.stack, pattern.place, selecting.inventory)
-    length = selecting.inventory.stacks[stack]
+    stack = _find_stack(pattern.stack, pattern.place, param_index.inventory)
+    length = param_index.inventory.stacks[stack]
     has = f"{stack or 'the model'} has {count(length, 'block')}"
     if pattern.num_blocks not in (None, length):
         problems.error(pattern.place.child("num_blocks"), f"it is {pattern.num_blocks}, but {has}.")
@@ -62,8 +61,10 @@ def _apply_block_pattern(
 
     laid = [pattern.pattern[number % len(pattern.pattern)] for number in range(length)]
     for kind in dict.fromkeys(laid):
-        blocks = [block for block in selecting.blocks if block.stack == stack and laid[block.number] == kind]
-        inside = _paths_inside(blocks, selecting)
+        blocks = [
+            block for block in param_index.blocks if block.stack == stack and laid[block.number] == kind
+        ]
+        inside = _paths_inside(blocks, param_index)
         for part in pattern.blocks[kind]:
             path = ".".join(part.path)
             members = {
@@ -74,17 +75,17 @@ def _apply_block_pattern(
             }
             if path and not members:
                 cause = f"{quoted(path)} is no submodule of a {quoted(kind)} block."
-                selecting.report_empty(on_empty, part.place, cause, _nearest_parts(part, inside))
+                param_index.report_empty(on_empty, part.place, cause, _nearest_parts(part, inside))
             scales.apply(members, part.scale, part.place)
 
 
-def _paths_inside(blocks: Iterable[Block], selecting: Selecting) -> dict[str, list[int]]:
+def _paths_inside(blocks: Iterable[Block], param_index: ParamIndex) -> dict[str, list[int]]:
     """The parameters of these blocks, by their names from the block down."""
     inside = defaultdict(list)
     for block in blocks:
         prefix = f"{block.path}."
-        for at in selecting.blocks[block]:
-            for name in selecting.inventory.params[at].names:
+        for at in param_index.blocks[block]:
+            for name in param_index.inventory.params[at].names:
                 if name.startswith(prefix):
                     inside[name.removeprefix(prefix)].append(at)
     return inside

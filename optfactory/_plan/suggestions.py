@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence, Set
 from functools import cached_property
 
-from optfactory._config.patterns import Pattern
 from optfactory._problems import did_you_mean, nearest, some
+from optfactory._spec.patterns import Pattern
 
 _NUMBER = re.compile(r"(?<![^.\n])[0-9]+(?![^.\n])")
 _ROLE_WORDS = {"norm": r"norm|\bln", "embedding": "emb|wte", "head": "head", "bias": "bias"}

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optfactory._api import Config, build_optimizer
-from optfactory._training.groups import entries
-from optfactory._training.supervisor import supervised
+from optfactory._step.driver import driven
+from optfactory.optim._groups import entries
 
 # For each model, the flags that its stages switch, as they were before the build.
 _own_flags: WeakKeyDictionary[nn.Module, dict[nn.Parameter, bool]] = WeakKeyDictionary()
@@ -39,11 +39,10 @@ def switches_parameters(optimizer: Optimizer) -> bool:
 
 
 def _switched_parameters(optimizer: Optimizer) -> set[Tensor]:
-    optimizer, supervisor = supervised(optimizer)
-    names = supervisor.stages.sometimes_frozen if supervisor.stages else ()
-    return {param for name, param, _ in entries(optimizer) if name in names}
+    optimizer, driver = driven(optimizer)
+    return {param for name, param, _ in entries(optimizer) if name in driver.run.sometimes_frozen}
 
 
 def _set_flags(flags: dict[nn.Parameter, bool]) -> None:
     for param, flag in flags.items():
-        param.requires_grad_(flag)
+        param.requires_grad = flag

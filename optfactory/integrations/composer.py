@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
 
-from optfactory._training.controls import all_stages_trainable
+from optfactory._step.api import all_stages_trainable
 from optfactory.integrations._common import switches_parameters
 
 __all__ = ["StagedTraining"]

@@ -8,7 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from optfactory._api import Config
-from optfactory._training.controls import all_stages_trainable
+from optfactory._step.api import all_stages_trainable
+from optfactory._torch_private import ddp_detach
 from optfactory.integrations._common import build_afresh, switches_parameters
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def configure_optimizer(module: LightningModule, cfg: Config) -> Optimizer:
         if is_staged := switches_parameters(optimizer):
             strategy._ddp_kwargs["find_unused_parameters"] = True
         if is_staged or before != [param.requires_grad for param in module.parameters()]:
-            strategy.model._remove_autograd_hooks()
+            ddp_detach(strategy.model)
             strategy.model = strategy.model.module
             with all_stages_trainable(optimizer):
                 strategy.configure_ddp()

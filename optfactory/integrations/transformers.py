@@ -11,7 +11,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from optfactory._api import Config
 from optfactory._problems import warn
-from optfactory._training.controls import all_stages_trainable
+from optfactory._step.api import all_stages_trainable
 from optfactory.integrations._common import build_afresh, switches_parameters
 
 __all__ = ["configure_optimizer"]

@@ -3,6 +3,7 @@
 from optfactory.optim._adamw import DecoupledAdamW
 from optfactory.optim._adaptive import DecoupledAdaLRLion, DecoupledClipLion
 from optfactory.optim._lion import DecoupledLionW, Lion
+from optfactory.optim._mixed import MixedOptimizer
 from optfactory.optim._no_op import NoOp
 from optfactory.optim._sgdw import DecoupledSGDW
 
@@ -15,3 +16,7 @@ __all__ = [
     "Lion",
     "NoOp",
 ]
+
+# A pickle names a class by its module, and this is the module that will not move.
+for _class in (MixedOptimizer, *map(globals().get, __all__)):
+    _class.__module__ = __name__

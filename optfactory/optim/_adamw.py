@@ -9,8 +9,8 @@ from typing import ClassVar
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optfactory.optim._arithmetic import Coefficients, Rule, adam, adam_direction, amsgrad
-from optfactory.optim._base import BaseOptimizer
+from optfactory.optim._arithmetic import Coefficients, Formula, adam, adam_direction, amsgrad
+from optfactory.optim._elementwise import ElementwiseOptimizer, descent
 from optfactory.optim._options import (
     COMMON,
     FLAG,
@@ -22,19 +22,20 @@ from optfactory.optim._options import (
     Rounding,
     State,
     StateDtype,
+    or_tensor,
     pair,
 )
 
-ADAM = Rule(adam, ("exp_avg", "exp_avg_sq"), coefficients=9)
-AMSGRAD = Rule(amsgrad, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), coefficients=9)
+ADAM = Formula(adam, ("exp_avg", "exp_avg_sq"), coefficients=9)
+AMSGRAD = Formula(amsgrad, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), coefficients=9)
 
 
-class DecoupledAdamW(BaseOptimizer):
+class DecoupledAdamW(ElementwiseOptimizer):
     """AdamW whose weight decay follows the schedule but not the size of the learning rate."""
 
     _allowed: ClassVar[Mapping[str, Allowed]] = {
         **COMMON,
-        "betas": pair(PROPER_FRACTION),
+        "betas": pair(or_tensor(PROPER_FRACTION)),
         "eps": NON_NEGATIVE,
         "amsgrad": FLAG,
     }
@@ -43,11 +44,12 @@ class DecoupledAdamW(BaseOptimizer):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.95),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.95),
         eps: float = 1e-8,
         weight_decay: float = 1e-5,
         amsgrad: bool = False,
         *,
+        maximize: bool = False,
         state_dtype: StateDtype | None = None,
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
@@ -60,19 +62,21 @@ class DecoupledAdamW(BaseOptimizer):
             eps=eps,
             weight_decay=weight_decay,
             amsgrad=amsgrad,
+            maximize=maximize,
             state_dtype=state_dtype,
             rounding=rounding,
         )
 
-    def _rule(self, group: Group) -> Rule:
+    def _formula(self, group: Group) -> Formula:
         return AMSGRAD if group["amsgrad"] else ADAM
 
     def _counts_steps(self, group: Group) -> bool:
         return True
 
     def _coefficients(self, group: Group, phase: float) -> Coefficients:
-        beta1, beta2 = group["betas"]
-        return (*self._keep_and_lr(group), beta1, 1 - beta1, beta2, 1 - beta2, *_corrections(group, phase))
+        beta1, beta2 = map(float, group["betas"])
+        mix1 = (1 - beta1) * descent(group)
+        return (*self._keep_and_lr(group), beta1, mix1, beta2, 1 - beta2, *_corrections(group, phase))
 
     def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
         return adam_direction(moments[0], moments[-1], *_corrections(group, max(state["step"], 1)))
@@ -80,5 +84,5 @@ class DecoupledAdamW(BaseOptimizer):
 
 def _corrections(group: Group, step: float) -> tuple[float, float, float]:
     """The factors that undo the bias of the first moment and of the second one's root, and `eps`."""
-    beta1, beta2 = group["betas"]
+    beta1, beta2 = map(float, group["betas"])
     return 1 / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step), group["eps"]

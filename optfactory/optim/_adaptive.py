@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optfactory.optim import _backends
-from optfactory.optim._arithmetic import Coefficients, Rule, gradient, next_moment
+from optfactory.optim import _kernels
+from optfactory.optim._arithmetic import Coefficients, Formula, gradient, next_moment
+from optfactory.optim._base import StateFields
 from optfactory.optim._batch import Batch
 from optfactory.optim._lion import LION, BaseLion
 from optfactory.optim._metrics import Metrics
@@ -43,8 +44,8 @@ class _WatchfulLion(BaseLion):
         """Record whether `norm` is above `limit`, and return the parameter's phase."""
         raise NotImplementedError
 
-    def _new_state(self, param: Tensor, group: Group) -> State:
-        return {**super()._new_state(param, group), self._tracker: []}
+    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
+        return {**super()._state_fields(group, dtype), self._tracker: list}
 
     def _upgrade_state(self, state: State) -> State:
         state = super()._upgrade_state(state)
@@ -55,7 +56,7 @@ class _WatchfulLion(BaseLion):
 
     def _phases(self, batches: list[Batch]) -> list[list[float]]:
         jobs = [(batch, self._lion_coefficients(batch.group)) for batch in batches]
-        local = _backends.squared_norms(self.backend, jobs)
+        local = _kernels.squared_norms(self.backend, jobs)
         squares = sum_over_shards([param for group in self.param_groups for param in group["params"]], local)
         return [
             [
@@ -89,13 +90,14 @@ class DecoupledAdaLRLion(_WatchfulLion):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
         weight_decay: float = 0.0,
         outlier_threshold: float = 10.0,
         timeout: int = 100,
         lr_penalty: float = 0.707,
         min_scale: float = 1e-4,
         *,
+        maximize: bool = False,
         state_dtype: StateDtype | None = None,
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
@@ -110,18 +112,19 @@ class DecoupledAdaLRLion(_WatchfulLion):
             timeout=timeout,
             lr_penalty=lr_penalty,
             min_scale=min_scale,
+            maximize=maximize,
             state_dtype=state_dtype,
             rounding=rounding,
         )
 
-    def _rule(self, group: Group) -> Rule:
+    def _formula(self, group: Group) -> Formula:
         return LION._replace(measure=next_moment)
 
     def _counts_steps(self, group: Group) -> bool:
         return True
 
-    def _new_state(self, param: Tensor, group: Group) -> State:
-        return {**super()._new_state(param, group), "outlier_timestamp": []}
+    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
+        return {**super()._state_fields(group, dtype), "outlier_timestamp": list}
 
     def _react(self, group: Group, state: State, norm: float, limit: float) -> float:
         now = state["step"] - 1
@@ -151,10 +154,11 @@ class DecoupledClipLion(_WatchfulLion):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
         weight_decay: float = 0.0,
         outlier_threshold: float = 5.0,
         *,
+        maximize: bool = False,
         state_dtype: StateDtype | None = None,
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
@@ -166,15 +170,16 @@ class DecoupledClipLion(_WatchfulLion):
             betas=betas,
             weight_decay=weight_decay,
             outlier_threshold=outlier_threshold,
+            maximize=maximize,
             state_dtype=state_dtype,
             rounding=rounding,
         )
 
-    def _rule(self, group: Group) -> Rule:
+    def _formula(self, group: Group) -> Formula:
         return LION._replace(measure=gradient)
 
-    def _new_state(self, param: Tensor, group: Group) -> State:
-        return {**super()._new_state(param, group), "clipped_batches": 0}
+    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
+        return {**super()._state_fields(group, dtype), "clipped_batches": int}
 
     def _upgrade_state(self, state: State) -> State:
         counts = {key: int(value) for key, value in state.items() if key == "clipped_batches"}

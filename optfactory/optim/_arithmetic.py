@@ -17,7 +17,7 @@ Values = tuple[Tensor, ...]
 Coefficients = tuple[float, ...]
 
 
-class Rule(NamedTuple):
+class Formula(NamedTuple):
     """An update, with what a back end must know to feed it."""
 
     update: Callable[[Values, Coefficients], Values]
@@ -86,7 +86,7 @@ def nesterov(values: Values, coefficients: Coefficients) -> Values:
     grad, weight, velocity = values
     keep, lr, momentum, mix = coefficients
     velocity = velocity * momentum + grad * mix
-    return weight * keep - lr * (grad + velocity * momentum), velocity
+    return weight * keep - lr * (grad * mix + velocity * momentum), velocity
 
 
 # Measures.

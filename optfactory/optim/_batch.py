@@ -7,7 +7,7 @@ beyond the kernel, so it reads a whole column at a time.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +17,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from optfactory.optim._arithmetic import Coefficients, Rule
+from optfactory._torch_private import has_lazy_values
+from optfactory.optim._arithmetic import Coefficients, Formula
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import first_index, local_part
 
@@ -29,10 +30,10 @@ Memory = NDArray[np.int64]
 """A row with each weight's number of elements on this rank, then a row of addresses for each column."""
 
 
-class Kind(NamedTuple):
+class KernelKey(NamedTuple):
     """All that a kernel is compiled for."""
 
-    rule: Rule
+    formula: Formula
     device: torch.device
     dtypes: tuple[torch.dtype, ...]
     """Of the gradient, the weight and each moment."""
@@ -42,10 +43,10 @@ class Kind(NamedTuple):
 
 @dataclass
 class Batch:
-    """Parameters of one group and one kind, with all that a step reads and writes."""
+    """Parameters of one group and one `KernelKey`, with all that a step reads and writes."""
 
     group: Group
-    kind: Kind
+    key: KernelKey
     params: list[Tensor]
     states: list[State]
     columns: list[list[Tensor]]
@@ -88,44 +89,22 @@ class Batch:
 Job = tuple[Batch, Coefficients]
 
 
-class Survey(NamedTuple):
-    """What is known of columns of tensors that can all be walked as plain runs of memory."""
-
-    kinds: list[int]
-    """For each parameter, a number that stands for its device and dtypes."""
-    memory: Memory
-
-
-Surveyor = Callable[[list[list[Tensor]]], Survey | None]
-"""A quick way to a survey. It gives up on whatever is out of the ordinary."""
-
-
 def assemble(
-    group: Group, rule: Rule, params: list[Tensor], grads: list[Tensor], states: list[State]
+    group: Group, formula: Formula, params: list[Tensor], grads: list[Tensor], states: list[State]
 ) -> Batch:
-    """All of `params`, which must not be empty. Until it is sorted, its kind is only that of the first."""
-    columns = [grads, params, *([state[key] for state in states] for key in rule.moments)]
+    """All of `params`, which must not be empty. Until it is sorted, its key is only that of the first."""
+    columns = [grads, params, *([state[key] for state in states] for key in formula.moments)]
     if not _all_plain([params]):
         columns = [list(map(local_part, column, params)) for column in columns]
-    return Batch(group, _kind(group, rule, [column[0] for column in columns]), params, states, columns)
+    return Batch(group, _key(group, formula, [column[0] for column in columns]), params, states, columns)
 
 
-def sort_by_survey(whole: Batch, survey: Survey) -> list[Batch]:
-    whole.memory = survey.memory
-    if len(set(survey.kinds)) == 1:
-        return [whole]
-    return [
-        replace(part, kind=_kind(whole.group, whole.kind.rule, [column[0] for column in part.columns]))
-        for _, part in whole.split(survey.kinds)
-    ]
-
-
-def sort_by_looking(whole: Batch) -> list[Batch]:
+def sort_by_key(whole: Batch) -> list[Batch]:
     if is_uniform(whole.columns):
         return [whole]
     rows = zip(*whole.columns, strict=True)
-    labels = ((_kind(whole.group, whole.kind.rule, row), _irregularity(row)) for row in rows)
-    return [replace(part, kind=kind, irregularity=why) for (kind, why), part in whole.split(labels)]
+    labels = ((_key(whole.group, whole.key.formula, row), _irregularity(row)) for row in rows)
+    return [replace(part, key=key, irregularity=why) for (key, why), part in whole.split(labels)]
 
 
 def read_memory(sizes: list[int], tensors: Iterable[Tensor]) -> Memory | None:
@@ -142,7 +121,9 @@ def _all_plain(columns: list[list[Tensor]]) -> bool:
 def is_uniform(columns: list[list[Tensor]]) -> bool:
     """The usual case, told quickly: all is plain, contiguous and on one device, and a column has one dtype."""
     grads, weights, *moments = columns
-    if not _all_plain(columns) or any(grad.layout is not torch.strided or _is_lazy(grad) for grad in grads):
+    if not _all_plain(columns) or any(
+        grad.layout is not torch.strided or has_lazy_values(grad) for grad in grads
+    ):
         return False
     sizes = list(map(Tensor.numel, weights))
     index = {weights[0].get_device()}  # Quicker to read than a device, but the same for cpu and meta.
@@ -155,10 +136,10 @@ def is_uniform(columns: list[list[Tensor]]) -> bool:
     )
 
 
-def _kind(group: Group, rule: Rule, tensors: Sequence[Tensor]) -> Kind:
+def _key(group: Group, formula: Formula, tensors: Sequence[Tensor]) -> KernelKey:
     dtypes = tuple(tensor.dtype for tensor in tensors)
     narrows = torch.bfloat16 in dtypes[1:] and dtypes[1] != torch.float64  # Only from float32.
-    return Kind(rule, tensors[1].device, dtypes, narrows and group["rounding"] == "stochastic")
+    return KernelKey(formula, tensors[1].device, dtypes, narrows and group["rounding"] == "stochastic")
 
 
 def _irregularity(tensors: Sequence[Tensor]) -> str | None:
@@ -166,7 +147,7 @@ def _irregularity(tensors: Sequence[Tensor]) -> str | None:
     for tensor in tensors:
         if _overrides_operations(type(tensor)):
             return f"{type(tensor).__name__} is a tensor subclass with operations of its own"
-        if _is_lazy(tensor):
+        if has_lazy_values(tensor):
             return "a tensor's values are not those in its memory"
         if tensor.device != weight.device or tensor.shape != weight.shape:
             return "a weight, its gradient and its state differ in device or shape"
@@ -176,11 +157,6 @@ def _irregularity(tensors: Sequence[Tensor]) -> str | None:
     if all(tensor.permute(order).is_contiguous() for tensor in tensors):
         return None
     return "a weight, its gradient and its state have gaps in memory, or differ in their order there"
-
-
-def _is_lazy(tensor: Tensor) -> bool:
-    """Autograd may hand over zeros that have no memory, or a negation that is only a flag."""
-    return tensor._is_zerotensor() or tensor.is_neg()
 
 
 def _overrides_operations(cls: type[Tensor]) -> bool:

@@ -8,8 +8,8 @@ from typing import ClassVar
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optfactory.optim._arithmetic import Coefficients, Rule, lion
-from optfactory.optim._base import BaseOptimizer
+from optfactory.optim._arithmetic import Coefficients, Formula, lion
+from optfactory.optim._elementwise import ElementwiseOptimizer, descent
 from optfactory.optim._options import (
     COMMON,
     FRACTION,
@@ -19,29 +19,30 @@ from optfactory.optim._options import (
     Rounding,
     State,
     StateDtype,
+    or_tensor,
     pair,
 )
 
-LION = Rule(lion, ("exp_avg",), coefficients=5)
+LION = Formula(lion, ("exp_avg",), coefficients=5)
 
 
-class BaseLion(BaseOptimizer):
+class BaseLion(ElementwiseOptimizer):
     """Moves each weight by `lr`, against the sign of a blend of its gradient and its moment."""
 
-    _allowed: ClassVar[Mapping[str, Allowed]] = {**COMMON, "betas": pair(FRACTION)}
+    _allowed: ClassVar[Mapping[str, Allowed]] = {**COMMON, "betas": pair(or_tensor(FRACTION))}
 
-    def _rule(self, group: Group) -> Rule:
+    def _formula(self, group: Group) -> Formula:
         return LION
 
     def _coefficients(self, group: Group, phase: float) -> Coefficients:
         return self._lion_coefficients(group)
 
     def _lion_coefficients(self, group: Group, scale: float = 1.0, clip: float = 1.0) -> Coefficients:
-        beta1, beta2 = group["betas"]
-        return (*self._keep_and_lr(group, scale), 1 - beta1, 1 - beta2, clip)
+        beta1, beta2 = map(float, group["betas"])
+        return (*self._keep_and_lr(group, scale), 1 - beta1, 1 - beta2, clip * descent(group))
 
     def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
-        return moments[0].lerp(grad, 1 - group["betas"][0]).sign()
+        return moments[0].lerp(grad, 1 - float(group["betas"][0])).sign()
 
 
 class _PlainLion(BaseLion):
@@ -49,9 +50,10 @@ class _PlainLion(BaseLion):
         self,
         params: ParamsT,
         lr: float | Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
         weight_decay: float = 0.0,
         *,
+        maximize: bool = False,
         state_dtype: StateDtype | None = None,
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
@@ -62,6 +64,7 @@ class _PlainLion(BaseLion):
             lr=lr,
             betas=betas,
             weight_decay=weight_decay,
+            maximize=maximize,
             state_dtype=state_dtype,
             rounding=rounding,
         )

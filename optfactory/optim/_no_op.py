@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optfactory.optim._base import BaseOptimizer
-from optfactory.optim._batch import Batch
+from optfactory.optim._base import BaseOptimizer, StateFields
 from optfactory.optim._metrics import Metrics
-from optfactory.optim._options import Allowed, Group, State
+from optfactory.optim._options import Allowed, Group
 
 
 class NoOp(BaseOptimizer):
@@ -23,11 +23,11 @@ class NoOp(BaseOptimizer):
     def __init__(self, params: ParamsT) -> None:
         super().__init__(params, "auto", lr=0.0)  # Schedulers expect a rate.
 
-    def _new_state(self, param: Tensor, group: Group) -> State:
+    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
         return {}
 
-    def _gather(self, group: Group) -> list[Batch]:
-        return []
+    def _update(self) -> None:
+        pass
 
     def report_per_parameter_metrics(self, param: Tensor, name: str, optimizer_metrics: Metrics) -> Metrics:
         return optimizer_metrics

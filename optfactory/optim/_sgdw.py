@@ -8,8 +8,8 @@ from typing import ClassVar
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optfactory.optim._arithmetic import Coefficients, Rule, heavy_ball, nesterov, sgd
-from optfactory.optim._base import BaseOptimizer
+from optfactory.optim._arithmetic import Coefficients, Formula, heavy_ball, nesterov, sgd
+from optfactory.optim._elementwise import ElementwiseOptimizer, descent
 from optfactory.optim._options import (
     COMMON,
     FLAG,
@@ -23,12 +23,12 @@ from optfactory.optim._options import (
     StateDtype,
 )
 
-SGD = Rule(sgd, (), coefficients=2)
-HEAVY_BALL = Rule(heavy_ball, ("momentum_buffer",), coefficients=4)
-NESTEROV = Rule(nesterov, ("momentum_buffer",), coefficients=4)
+SGD = Formula(sgd, (), coefficients=2)
+HEAVY_BALL = Formula(heavy_ball, ("momentum_buffer",), coefficients=4)
+NESTEROV = Formula(nesterov, ("momentum_buffer",), coefficients=4)
 
 
-class DecoupledSGDW(BaseOptimizer):
+class DecoupledSGDW(ElementwiseOptimizer):
     """SGD whose weight decay follows the schedule but not the size of the learning rate."""
 
     _allowed: ClassVar[Mapping[str, Allowed]] = {
@@ -48,6 +48,7 @@ class DecoupledSGDW(BaseOptimizer):
         weight_decay: float = 0.0,
         nesterov: bool = False,
         *,
+        maximize: bool = False,
         state_dtype: StateDtype | None = None,
         rounding: Rounding = "stochastic",
         backend: Backend = "auto",
@@ -60,6 +61,7 @@ class DecoupledSGDW(BaseOptimizer):
             dampening=dampening,
             weight_decay=weight_decay,
             nesterov=nesterov,
+            maximize=maximize,
             state_dtype=state_dtype,
             rounding=rounding,
         )
@@ -69,7 +71,7 @@ class DecoupledSGDW(BaseOptimizer):
         if options["nesterov"] and (not options["momentum"] or options["dampening"]):
             raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
 
-    def _rule(self, group: Group) -> Rule:
+    def _formula(self, group: Group) -> Formula:
         if not group["momentum"]:
             return SGD
         return NESTEROV if group["nesterov"] else HEAVY_BALL
@@ -83,10 +85,11 @@ class DecoupledSGDW(BaseOptimizer):
         return {"step": 1} | state if state and any(map(self._counts_steps, self.param_groups)) else state
 
     def _coefficients(self, group: Group, phase: float) -> Coefficients:
+        keep, lr = self._keep_and_lr(group)
         if not group["momentum"]:
-            return self._keep_and_lr(group)
+            return keep, lr * descent(group)
         dampening = 0 if phase == 1 else group["dampening"]  # As in torch, the first gradient counts in full.
-        return (*self._keep_and_lr(group), group["momentum"], 1 - dampening)
+        return keep, lr, group["momentum"], (1 - dampening) * descent(group)
 
     def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
         if not moments:

@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optfactory._torch_private import collective_device, is_fsdp1_shard
+
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
@@ -35,6 +37,23 @@ def local_part(tensor: Tensor, param: Tensor) -> Tensor:
     if tensor.placements != param.placements:  # Tensor parallelism leaves some gradients as partial sums.
         return tensor.redistribute(placements=param.placements).to_local()
     return tensor.to_local()
+
+
+def local_values(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if is_dtensor(tensor) else tensor
+
+
+def sharded_like(tensor: Tensor, param: Tensor) -> Tensor:
+    """Saved state, sharded if its parameter is and whole if not."""
+    if tensor.shape != param.shape or tensor.ndim == 0:
+        return tensor
+    if is_dtensor(tensor) and not is_dtensor(param):
+        return tensor.full_tensor()
+    if is_dtensor(param) and not is_dtensor(tensor):
+        from torch.distributed.tensor import distribute_tensor  # Slow to import, so not at the top.
+
+        return distribute_tensor(tensor.to(param.device), param.device_mesh, param.placements)
+    return tensor
 
 
 def first_index(param: Tensor) -> int:
@@ -69,7 +88,7 @@ def sum_over_shards(params: Sequence[Tensor], local: Mapping[Tensor, float]) -> 
 
 def all_reduce(values: Tensor, ranks: dist.ProcessGroup | None = None) -> Tensor:
     """The sum of a CPU tensor over `ranks`, taken on a device that their back end serves."""
-    values = values.to(dist.distributed_c10d._get_object_coll_device(ranks))
+    values = values.to(collective_device(ranks))
     dist.all_reduce(values, group=ranks)
     return values.cpu()
 
@@ -79,4 +98,4 @@ def _sharding_groups(param: Tensor) -> list[dist.ProcessGroup | None]:
         split = [dim for dim, placement in enumerate(param.placements) if not placement.is_replicate()]
         return [param.device_mesh.get_group(dim) for dim in split]
     # FSDP1 marks its parameters but does not tell their process group, so the default one stands in.
-    return [None] if getattr(param, "_fsdp_flattened", False) else []
+    return [None] if is_fsdp1_shard(param) else []

@@ -100,3 +100,39 @@ def test_a_foreign_class_with_decoupled_decay_is_recognised():
         plan(name="composer.optim.DecoupledAdamW", weight_decay=1e-4, param_groups=[rule]).groups[1].options
     )
     assert options["weight_decay"] == 0.5e-4
+
+
+def test_extra_keys_reach_the_group_and_not_the_constructor():
+    rules = [{"role": "matrix", "extra": {"rank": "4", "kind": "std"}}]
+    groups = build_optimizer(Decoder(1), {"name": "adamw", "param_groups": rules}).param_groups
+    assert [(group.get("rank"), group.get("kind")) for group in groups] == [(None, None), (4, "std")]
+    assert "lr cannot be set under extra" in refusal(param_groups=[{"ndim": 1, "extra": {"lr": 1}}])
+    assert "belongs in a rule" in refusal(extra={"rank": 4})
+    flagged = [{"role": "matrix", "extra": {"use_muon": True}}]
+    assert "no rule selects" in refusal(name="pytorch_optimizer.Muon", param_groups=flagged)
+
+
+def test_an_argument_called_extra_wins():
+    @register_optimizer("with_extra")
+    class WithExtra(torch.optim.Optimizer):
+        def __init__(self, params, extra: float = 0.0):
+            super().__init__(params, {"extra": extra})
+
+    found = plan(name="with_extra", extra=1, param_groups=[{"ndim": 1, "extra": 2}])
+    assert [group.options["extra"] for group in found.groups] == [1, 2]
+
+
+def test_a_misspelling_that_kwargs_would_swallow_is_warned_of():
+    (warning,) = plan(name="pytorch_optimizer.SOAP", weight_decy=0.1).warnings
+    assert "Did you mean 'weight_decay'" in warning
+
+
+def test_an_algorithm_with_one_rate_refuses_scales_when_built():
+    assert "takes one rate for all" in refusal(name="prodigyopt.Prodigy", layer_decay=0.5)
+
+
+def test_trials_leave_the_random_numbers_alone():
+    model = Decoder(1)
+    before = torch.get_rng_state()
+    build_optimizer(model, {"name": "pytorch_optimizer.Gravity", "layer_decay": 0.5})
+    assert torch.equal(torch.get_rng_state(), before)

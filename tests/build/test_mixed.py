@@ -7,7 +7,7 @@ import torch
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from optfactory import ConfigError, build_optimizer
+from optfactory import ConfigError, build_optimizer, register_optimizer
 from optfactory.optim import DecoupledLionW
 from tests.models import fill_gradients, weights
 from tests.saving import through_file
@@ -196,3 +196,73 @@ def test_the_default_rate_is_the_blocks_also_without_a_default_group():
         build_optimizer(new_model(), {"name": "adamw", "lr": 0.5, "param_groups": rules}).defaults["lr"]
         == 0.5
     )
+
+
+def test_maximize_holds_under_every_algorithm_or_is_refused():
+    def build(other):
+        rules = [{"role": "matrix", "optimizer": other}]
+        return build_optimizer(new_model(), {"name": "adamw", "maximize": True, "param_groups": rules})
+
+    assert [group["maximize"] for group in build("lion").param_groups] == [True, True]
+    with pytest.raises(ConfigError, match="has no maximize, so it would descend"):
+        build("optimi.Lion")
+
+
+class Counting(torch.optim.Optimizer):
+    """It keeps its count under a name, and has two modes."""
+
+    stride = 1
+
+    def __init__(self, params, lr=0.1):
+        super().__init__(params, {"lr": lr, "mode": None})
+
+    def train(self):
+        self.param_groups[0]["mode"] = "train"
+
+    def eval(self):
+        self.param_groups[0]["mode"] = "eval"
+
+    def step(self, closure=None):
+        self.state["count"] = self.state.get("count", 0) + self.stride
+        self.param_groups[0]["seen"] = self.state["count"]
+
+
+class Leaping(Counting):
+    stride = 10
+
+
+def test_modes_and_state_under_names_reach_each_algorithm():
+    register_optimizer("counting")(Counting)
+    register_optimizer("leaping")(Leaping)
+    cfg = {"name": "counting", "param_groups": [{"role": "bias", "optimizer": "leaping"}]}
+    optimizer, resumed = (build_optimizer(new_model(), cfg) for _ in range(2))
+    optimizer.step()
+    saved = through_file(optimizer.state_dict())
+    resumed.load_state_dict(saved)
+    resumed.step()
+    for mode in ("train", "eval"):
+        getattr(resumed, mode)()
+        assert [(group["seen"], group["mode"]) for group in resumed.param_groups] == [(2, mode), (20, mode)]
+    del saved["state"]["count"]
+    with pytest.raises(ConfigError, match="its state lacks count"):
+        resumed.load_state_dict(saved)
+
+
+def test_metrics_do_not_search_the_groups_for_each_parameter():
+    class Watched(list):
+        walks = 0
+
+        def __iter__(self):
+            Watched.walks += 1
+            return super().__iter__()
+
+    model = new_model()
+    optimizer = build_optimizer(
+        model, {"name": "lion", "param_groups": [{"role": "bias", "optimizer": "sgd"}]}
+    )
+    train(model, optimizer)
+    optimizer.param_groups[0]["params"] = Watched(optimizer.param_groups[0]["params"])
+    metrics = {}
+    for name, param in model.named_parameters():
+        optimizer.report_per_parameter_metrics(param, name, metrics)
+    assert (len(metrics), Watched.walks) == (4 * len(optimizer.param_groups[0]["params"]), 1)

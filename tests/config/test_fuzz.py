@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optfactory import ConfigError, list_optimizers, load_config, plan_optimizer
-from optfactory._config.keys import BLOCK_KEYS, RULE_KEYS, STAGE_KEYS
+from optfactory._spec.keys import BLOCK_KEYS, RULE_KEYS, STAGE_KEYS
 from tests.models import Decoder
 
 MODEL = Decoder(3, tied=True)

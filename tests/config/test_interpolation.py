@@ -5,8 +5,9 @@ import io
 import pytest
 import torch
 from omegaconf import OmegaConf, read_write
+from omegaconf.errors import OmegaConfBaseException
 
-from optfactory import build_optimizer, load_config, plan_optimizer
+from optfactory import ConfigError, build_optimizer, load_config, plan_optimizer
 from tests.models import Decoder, fill_gradients
 from tests.planning import refusal
 
@@ -145,3 +146,15 @@ def test_a_resolver_sees_the_root_of_a_dictconfig():
     with read_write(config):
         config.optimizer.lr = "${optfactory_test_root:rate}"
     assert plan_optimizer(Decoder(1), config).groups[0].options["lr"] == config.optimizer.lr == 0.25
+
+
+@pytest.mark.parametrize("value", ["${typo}", "${unfilled}", "x${typo}", "???", 0.5])
+def test_select_gives_its_default_only_where_omegaconf_does(value):
+    config = {"a": value, "unfilled": "???", "optimizer": {"name": "sgd", "lr": "${oc.select:a,1e-3}"}}
+    try:
+        expected = OmegaConf.create(config).optimizer.lr
+    except OmegaConfBaseException:
+        with pytest.raises(ConfigError, match=r"refers to nothing|still '\?\?\?'"):
+            load_config(config)
+    else:
+        assert load_config(config)["lr"] == expected

@@ -97,3 +97,15 @@ def test_a_rule_for_every_parameter_is_within_the_limits():
     model = Decoder(60)
     rules = [{"param_str_match": f"^{re.escape(name)}$", "lr": 0.5} for name, _ in model.named_parameters()]
     assert len(plan(model, param_groups=rules).groups) == len(rules) > 700
+
+
+def test_a_variable_in_every_rule_is_within_the_limits():
+    rules = [{"layers": at, "lr": f"${{oc.env:ABSENT_RATE_{at},0.5}}"} for at in range(200)]
+    assert len(plan(Decoder(200, width=2), param_groups=rules).groups) == 201
+
+
+@pytest.mark.parametrize("key", ["disable_grad", "frozen_modules"])
+def test_a_list_of_every_name_is_within_the_limits(key):
+    model = nn.ModuleDict({"a_long_name_for_a_language_model_inside_another_model": Decoder(200, width=2)})
+    names = [name for name, _ in model.named_parameters()][1:]
+    assert len(plan(model, **{key: names}).frozen) == len(names) > 2400

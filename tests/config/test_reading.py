@@ -166,3 +166,10 @@ def test_files_that_are_no_config(write, content, words):
 def test_a_path_that_cannot_be_read(tmp_path):
     assert "absent.yaml: cannot be read" in refusal(tmp_path / "absent.yaml")
     assert "cannot be read" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "a\u2013b", "±5%", "\u201cx\u201d"])
+def test_one_odd_sign_in_a_short_file_does_not_change_its_encoding(write, encoding, name):
+    path = write(f"name: sgd\nstages: [{{name: {name}}}]\n".encode(encoding))
+    assert load_config(path)["stages"] == [{"name": name}]

@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 import re
 from html.parser import HTMLParser
 
@@ -156,3 +157,35 @@ def test_folded_names_spell_exactly_the_names_that_were_folded(labels):
     assert sorted((name, label) for folded, label in fold(labelled) for name in unfolded(folded)) == sorted(
         labelled
     )
+
+
+def test_a_pickled_plan_gives_every_answer_and_names_nothing_private():
+    original = plan(param_groups=[{"role": "bias", "lr": 1}], stages=[{"steps": 1, "train_only": "mlp"}, {}])
+    data = pickle.dumps(original)
+    twin = pickle.loads(pickle.dumps(pickle.loads(data)))
+    assert b"optfactory._" not in data
+    assert (twin, twin.to_dict(), str(twin), twin._repr_html_()) == (
+        original,
+        original.to_dict(),
+        str(original),
+        original._repr_html_(),
+    )
+    assert twin.why("norm.bias") == original.why("norm.bias")
+
+
+def test_the_state_of_another_librarys_class_is_sized_at_the_real_shapes():
+    model = torch.nn.Linear(48, 40, bias=False)
+    sizes = [
+        plan(model, name=name, **({"lr": 1} if "optimi." in name else {})).to_dict()["groups"][0][
+            "state_bytes"
+        ]
+        for name in ("pytorch_optimizer.SM3", "optimi.Lion", "pytorch_optimizer.AliG")
+    ]
+    assert sizes[1:] == [48 * 40 * 4, None]
+    assert sizes[0] in (None, (48 * 40 + 48 + 40) * 4)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torchao is installed beside the newer torch")
+def test_quantised_state_has_no_guessed_size():
+    found = plan(torch.nn.Linear(256, 256), name="torchao.optim.AdamW8bit")
+    assert "Optimizer state: unknown" in str(found)

@@ -2,13 +2,15 @@ import csv
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import BackboneFinetuning
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.tuner import Tuner
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from examples.staged_task import CONFIG, STEPS, new_model
 from examples.train_lightning import Model, main, new_trainer
-from optfactory import ConfigError, build_optimizer, current_stage, set_stage
+from optfactory import ConfigError, ConfigWarning, build_optimizer, current_stage, set_stage
 from optfactory.integrations.lightning import configure_optimizer
 from tests.integrations.trainers import as_launched, assert_close, plain_loop, weights_of
 from tests.models import frozen_names
@@ -106,3 +108,29 @@ def test_under_ddp_it_equals_one_process_and_resumes(tmp_path):
     torch.testing.assert_close(first["resumed"], first["staged"], rtol=0, atol=0)
     assert_close([first["staged"], first["again"]], [plain_loop(cosine)] * 2)
     assert_close(first["swapped"], plain_loop(cosine, model=Swapping().model, cfg=SWAP))
+
+
+class Plain(Model):
+    def __init__(self, cfg):
+        super().__init__()
+        self.cfg, self.lr, self.backbone = cfg, 1e-3, self.model.layers
+
+    def configure_optimizers(self):
+        return configure_optimizer(self, self.cfg)
+
+
+def test_the_rate_finder_is_named_before_decoupled_decay_wipes_the_weights(tmp_path):
+    tuner = Tuner(new_trainer(tmp_path))
+    with pytest.warns(ConfigWarning, match="initial_lr is 1e-08.*lr_find"):
+        tuner.lr_find(Plain({"name": "decoupled_adamw"}), num_training=4, update_attr=False)
+
+
+def test_backbone_finetuning_is_named(tmp_path):
+    cfg = {"name": "sgd", "lr": 0.1, "param_groups": [{"modules": "output", "lr_scale": 2}]}
+    trainer = new_trainer(tmp_path, limit_train_batches=2)
+    trainer.callbacks.append(BackboneFinetuning(1, lambda epoch: 1))
+    with pytest.warns() as caught:
+        trainer.fit(Plain(cfg))
+    said = [str(warning.message) for warning in caught if warning.category is ConfigWarning]
+    assert ["frozen in the plan" in text for text in said] == [True, False]
+    assert "BackboneFinetuning" in said[1]

@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 
-from optfactory._model.feeds import feeders
 from optfactory._model.inventory import take_inventory
 from tests.model.sweep import build, disagreements
 
@@ -112,5 +111,5 @@ def test_feeders_are_what_the_gradient_of_a_stacks_output_reaches(name):
     used = reached(final)
     for stack, output in outputs.items():
         inside = {index for index, info in enumerate(inventory.params) if info.name.startswith(f"{stack}.")}
-        wrong = (feeders(inventory, stack) & used) ^ (reached(output) - inside)
+        wrong = (inventory.feeders(stack) & used) ^ (reached(output) - inside)
         assert [inventory.params[index].name for index in wrong] == []

@@ -6,7 +6,6 @@ import sys
 import pytest
 from torch import nn
 
-from optfactory._model.feeds import feeders
 from optfactory._model.inventory import take_inventory
 
 
@@ -60,7 +59,7 @@ def test_stacks(kind):
 
 def feeding_modules(model, stack):
     inventory = take_inventory(model)[0]
-    return {inventory.params[index].name.removesuffix(".weight") for index in feeders(inventory, stack)}
+    return {inventory.params[index].name.removesuffix(".weight") for index in inventory.feeders(stack)}
 
 
 class Backwards(nn.Module):
@@ -114,5 +113,5 @@ def test_a_tied_head_counts_as_the_embedding():
 
 
 def test_planning_reads_an_inventory_without_torch():
-    code = "import sys, optfactory._model.feeds; sys.exit('torch' in sys.modules)"
+    code = "import sys, optfactory._model.info; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

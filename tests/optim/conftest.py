@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 import torch
 
-from optfactory.optim._backends import fused
+from optfactory.optim._kernels import fused
 
 if os.environ.get("TRITON_INTERPRET") == "1":  # test_cuda.py runs the suite again in this way.
     fused.COMPILERS["cpu"] = fused.COMPILERS["cuda"]

@@ -9,7 +9,16 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 from optfactory import optim
-from tests.optim.cases import CLASSES, assert_same, every_variant, maker, parameters, run, set_grads
+from tests.optim.cases import (
+    CLASSES,
+    assert_same,
+    every_variant,
+    maker,
+    parameters,
+    params_of,
+    run,
+    set_grads,
+)
 
 
 @pytest.mark.parametrize(
@@ -130,3 +139,25 @@ def test_a_compiled_training_step_gives_the_same_weights():
     optimizer = maker("adamw")(parameters())
     optimizer.step = torch.compile(optimizer.step, backend="eager")
     assert_same(run(optimizer, range(3)), run(maker("adamw")(parameters()), range(3)))
+
+
+@every_variant
+def test_maximize_is_descent_on_the_negated_gradient(variant, where):
+    up, down = (
+        maker(variant)(parameters(device=where.device), backend=where.backend, **o)
+        for o in ({"maximize": True}, {})
+    )
+    for step in range(3):
+        set_grads(params_of(up), step)
+        set_grads(params_of(down), step, scale=-1)
+        up.step()
+        down.step()
+    assert_same(params_of(up), params_of(down))
+    assert "maximize" not in down.param_groups[0]
+
+
+@pytest.mark.parametrize("name", ["decoupled_adamw", "lion", "adalr_lion"])
+def test_betas_may_be_tensors(name):
+    betas = (0.5, 0.75)
+    plain, tensors = (CLASSES[name](parameters(), betas=b) for b in (betas, tuple(map(torch.tensor, betas))))
+    assert_same(run(tensors, range(3)), run(plain, range(3)))

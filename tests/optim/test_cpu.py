@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from optfactory.optim._backends import cpu, cpu_loop, fused
-from optfactory.optim._backends.table import CHUNK
-from optfactory.optim._batch import Kind
+from optfactory.optim._batch import KernelKey
+from optfactory.optim._kernels import cpu, cpu_loop, fused
+from optfactory.optim._kernels.table import CHUNK
 from tests.optim.cases import assert_same, maker, parameters, run
 
 SHAPES = [(3 * CHUNK + 5,), *[(7,)] * 99]  # Enough chunks for a thread to take several in one turn.
@@ -73,13 +73,11 @@ def test_a_second_process_loads_from_the_cache_and_a_damaged_one_is_passed_over(
         f"""
         assert step()
         import pathlib
-        from optfactory.optim._backends import fused
-        could_survey = bool(fused.load_surveyor())
+        from optfactory.optim._kernels import fused
         for file in pathlib.Path({str(tmp_path)!r}).rglob("*.nbc"):
             file.write_bytes(file.read_bytes()[:100])
         fused.load.cache_clear()
-        fused.load_surveyor.cache_clear()
-        assert step() and bool(fused.load_surveyor()) == could_survey
+        assert step()
         """,
         **cache,
     )
@@ -120,7 +118,9 @@ def test_a_kernel_prefetches_only_what_it_reads(variant, measured, monkeypatch):
     monkeypatch.setattr(cpu_loop, "prefetch", lambda builder, pointer: asked.append(pointer))
     monkeypatch.setattr(cpu, "compile_cached", lambda compiler, function, *inputs: compiler()(function))
     optimizer = maker(variant)(parameters())
-    kind = Kind(optimizer._rule(optimizer.param_groups[0]), torch.device("cpu"), (torch.float32,) * 3, False)
+    kind = KernelKey(
+        optimizer._formula(optimizer.param_groups[0]), torch.device("cpu"), (torch.float32,) * 3, False
+    )
     for measures, columns in ((False, 3), (True, measured)):
         asked.clear()
         cpu.build(kind, measures)

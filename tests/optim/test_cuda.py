@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from optfactory.optim._batch import Kind
+from optfactory.optim._batch import KernelKey
 from tests.optim.cases import maker, parameters, run
 from tests.optim.conftest import NEEDS_GPU
 
@@ -46,11 +46,13 @@ def sm_90(monkeypatch):
 @pytest.mark.parametrize("variant", ["adamw", "amsgrad", "sgd", "momentum", "nesterov", "adalr", "clip"])
 @pytest.mark.parametrize(("weights", "state"), [(F32, F32), (F32, BF16), (BF16, BF16)], ids=str)
 def test_it_compiles_for_sm_90_with_wide_loads_and_stores(sm_90, variant, weights, state):
-    from optfactory.optim._backends import cuda
+    from optfactory.optim._kernels import cuda
 
     optimizer = maker(variant)(parameters())
-    rule = optimizer._rule(optimizer.param_groups[0])
-    kind = Kind(rule, torch.device("cuda"), (weights, weights, *[state] * len(rule.moments)), state == BF16)
+    rule = optimizer._formula(optimizer.param_groups[0])
+    kind = KernelKey(
+        rule, torch.device("cuda"), (weights, weights, *[state] * len(rule.moments)), state == BF16
+    )
     for measures in {False, rule.measure is not None}:
         kernel, key = cuda.kernel(kind, measures)
         arguments = (torch.zeros(1, dtype=torch.int64), torch.zeros(1), torch.zeros(1), 1, key)

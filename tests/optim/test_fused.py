@@ -5,9 +5,9 @@ import torch
 from torch import nn, where
 
 from optfactory.optim import DecoupledAdamW, DecoupledLionW, DecoupledSGDW
-from optfactory.optim._arithmetic import Rule
-from optfactory.optim._backends import fused
-from optfactory.optim._backends.table import CHUNK, SIZE
+from optfactory.optim._arithmetic import Formula
+from optfactory.optim._kernels import fused
+from optfactory.optim._kernels.table import CHUNK, SIZE
 from tests.optim.cases import assert_same, every_variant, maker, parameters, params_of, run, set_grads
 
 
@@ -55,14 +55,14 @@ def every_operator(values, coefficients):
     return (where((weight > 0) & (weight != grad), 1 + weight * keep, -weight) - lr * step / 3,)
 
 
-class NewRule(DecoupledSGDW):
-    def _rule(self, group):
-        return Rule(every_operator, (), coefficients=2)
+class NewFormula(DecoupledSGDW):
+    def _formula(self, group):
+        return Formula(every_operator, (), coefficients=2)
 
 
-def test_a_new_rule_needs_nothing_but_its_arithmetic(device):
+def test_a_new_formula_needs_nothing_but_its_arithmetic(device):
     results = [
-        run(NewRule(parameters(device=device), lr=0.1, weight_decay=0.01, backend=backend), range(2))
+        run(NewFormula(parameters(device=device), lr=0.1, weight_decay=0.01, backend=backend), range(2))
         for backend in ("fused", "reference")
     ]
     torch.testing.assert_close(*results)
@@ -73,11 +73,11 @@ def branching(values, coefficients):
     return (weight - grad if coefficients[1] > 0 else weight,)
 
 
-def test_a_rule_that_branches_is_refused_not_miscompiled(monkeypatch, cpu_compiler):
-    cpu_compiler("optfactory.optim._backends.cpu")  # Triton can branch on a coefficient.
-    monkeypatch.setattr(NewRule, "_rule", lambda *_: Rule(branching, (), coefficients=2))
+def test_a_formula_that_branches_is_refused_not_miscompiled(monkeypatch, cpu_compiler):
+    cpu_compiler("optfactory.optim._kernels.cpu")  # Triton can branch on a coefficient.
+    monkeypatch.setattr(NewFormula, "_formula", lambda *_: Formula(branching, (), coefficients=2))
     with pytest.raises(RuntimeError, match="cannot branch"):
-        run(NewRule(parameters(), lr=0, backend="fused"), [0])
+        run(NewFormula(parameters(), lr=0, backend="fused"), [0])
 
 
 def test_groups_dtypes_and_step_counts_may_all_differ(device):
@@ -193,7 +193,7 @@ def test_only_weights_that_overlap_get_a_call_of_their_own(device, dtype, monkey
     assert_like_reference(scenario, "momentum")
     optimizer, sizes = scenario(maker("momentum")), []
     (batch,) = optimizer._gather(optimizer.param_groups[0])
-    monkeypatch.setattr(fused.load(batch.kind), "_update", lambda t: sizes.append(t.fields[SIZE].tolist()))
+    monkeypatch.setattr(fused.load(batch.key), "_update", lambda t: sizes.append(t.fields[SIZE].tolist()))
     optimizer.step()
     assert sizes == [[10, 10, 0, 30], [11], [40], [5]]
 

@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 
-from tests.optim.cases import assert_same, copies, every_variant, maker, parameters, run
+from tests.optim.cases import VARIANTS, assert_same, copies, every_variant, maker, parameters, run, set_grads
+from tests.ranks import run_on_ranks
 from tests.saving import through_file
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -74,3 +75,54 @@ def test_a_failed_load_changes_nothing(damage, message):
     assert optimizer.state_dict()["param_groups"] == before["param_groups"]
     assert_same(optimizer.state_dict()["state"], before["state"])
     assert not optimizer._optimizer_load_state_dict_pre_hooks
+
+
+@every_variant
+@pytest.mark.parametrize(("before", "after"), [(F32, BF16), (BF16, F32)], ids=str)
+@pytest.mark.parametrize("steps_since", [0, 1])
+def test_a_model_that_is_cast_between_steps_resumes_bit_for_bit(variant, before, after, steps_since):
+    unbroken = maker(variant)(parameters(dtype=before))
+    params = run(unbroken, range(2))
+    torch.nn.ParameterList(params).to(after)
+    resumed = maker(variant)(copies(run(unbroken, range(steps_since))))
+    resumed.load_state_dict(through_file(unbroken.state_dict()))
+    assert_same(run(resumed, range(3, 6)), run(unbroken, range(3, 6)))
+
+
+def sharded_state(variant):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def make(params):
+        bare = maker(variant)(params)
+        options = {key: value for key, value in bare.defaults.items() if key != "differentiable"}
+        return ZeroRedundancyOptimizer(
+            [{"params": params[:1]}, {"params": params[1:]}], type(bare), backend="reference", **options
+        )
+
+    def train(optimizer, params, steps):
+        for step in steps:
+            set_grads(params, step)
+            optimizer.step()
+        return params
+
+    params = parameters()
+    optimizer = make(params)
+    twins = copies(train(optimizer, params, range(2)))
+    optimizer.consolidate_state_dict()
+    saved = [optimizer.state_dict() if torch.distributed.get_rank() == 0 else None]
+    torch.distributed.broadcast_object_list(saved)
+    resumed = make(twins)
+    resumed.load_state_dict(copy.deepcopy(saved[0]))
+    return train(optimizer, params, range(2, 4)), train(resumed, twins, range(2, 4))
+
+
+def all_sharded_states():
+    return {variant: sharded_state(variant) for variant in VARIANTS}
+
+
+def test_they_train_and_resume_under_zero_redundancy_optimizer():
+    for found in run_on_ranks(all_sharded_states):
+        for variant, (unbroken, resumed) in found.items():
+            expected = run(maker(variant)(parameters(), backend="reference"), range(4))
+            assert_same(unbroken, expected)
+            assert_same(resumed, expected)

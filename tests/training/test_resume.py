@@ -282,3 +282,59 @@ def test_torchs_adamw_is_foreign_to_the_decoupled_one():
     saved = torch.optim.AdamW(new_model().parameters()).state_dict()
     with pytest.raises(ConfigError, match="weight_decay means something else"):
         build_optimizer(new_model(), "decoupled_adamw").load_state_dict(saved)
+
+
+@pytest.mark.parametrize("name", ["adamw", "decoupled_lionw", "optimi.Lion"])
+def test_what_a_user_keeps_in_the_state_survives(name):
+    run, extra = (
+        Run(config(name)).until(6),
+        {"ema": torch.ones(3), "sum": torch.ones(2).long(), "tag": "kept"},
+    )
+    run.optimizer.state[run.model.output.weight].update(extra)
+    resumed = Run(config(name)).load(run.save())
+    state = resumed.optimizer.state[resumed.model.output.weight]
+    assert state["tag"] == "kept"
+    assert_equal([state["ema"], state["sum"]], [extra["ema"], extra["sum"]])
+
+
+def test_so_it_does_for_a_parameter_that_has_not_stepped_yet():
+    run = Run(config("decoupled_adamw"))
+    run.optimizer.state[run.model.output.weight]["tag"] = "kept"
+    resumed = Run(config("decoupled_adamw")).load(run.save())
+    assert_same_weights(resumed.until(STEPS), Run(config("decoupled_adamw")).until(STEPS))
+    assert resumed.optimizer.state[resumed.model.output.weight]["tag"] == "kept"
+
+
+def test_state_that_an_option_changed_in_the_run_has_left_behind_is_no_damage():
+    run = Run({"name": "sgd", "momentum": 0.9}).until(1)
+    run.optimizer.param_groups[0]["momentum"] = 0
+    with pytest.warns(ConfigWarning, match="momentum is 0, not 0.9"):
+        resumed = Run({"name": "sgd", "momentum": 0.9}).load(run.save())
+    assert_same_weights(resumed.until(3), run.until(3))
+
+
+def test_known_algorithms_need_no_record():
+    groups = Run(CONFIGS["mixed"]).until(3).optimizer.state_dict()["param_groups"]
+    assert {mark for group in groups for mark in group["has_state"]} == {"0", "1"}
+
+
+def test_users_hooks_stand_outside_our_checks():
+    run, resumed, stages = Run(config()).until(3), Run(config()), []
+    run.optimizer.register_state_dict_post_hook(lambda _, saved: {"packed": saved})
+    resumed.optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["packed"])
+    resumed.optimizer.register_load_state_dict_post_hook(lambda loaded: stages.append(current_stage(loaded)))
+    assert_same_weights(resumed.load(run.save()).until(STEPS), run.until(STEPS))
+    assert stages == ["tune"]
+
+
+def test_another_librarys_checkpoint_is_left_as_it_was_and_a_changed_config_is_named():
+    cfg = {"name": "optimi.AdamW", "lr": 1e-2}
+    saved = Run(cfg).until(2).save()["optimizer"]
+    with pytest.warns(ConfigWarning, match=r"win\. default: eps is 1e-06, not 0\.1\.\n"):
+        Run(cfg | {"eps": 0.1}).optimizer.load_state_dict(saved)
+    assert saved["param_groups"][0]["step"] == 2
+    with pytest.raises(ConfigError, match="has the wrong shape"):
+        Run(cfg, Decoder(depth=2, width=16)).optimizer.load_state_dict(saved)
+    saved["param_groups"][0]["has_state"] = saved["param_groups"][0]["has_state"][:-3]
+    with pytest.raises(ConfigError, match="has_state of group 'default' is damaged"):
+        Run(cfg).optimizer.load_state_dict(saved)

@@ -1,1 +1,0 @@
-"""Build: `Decisions` and the model's parameters in, one optimizer out."""

@@ -1,0 +1,1 @@
+"""Saving an optimizer with a record of what it held, and loading that onto the right parameters."""

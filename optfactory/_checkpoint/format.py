@@ -1,0 +1,117 @@
+"""What optfactory adds to torch's state dict. All of it stands in the groups, which every checkpoint tool keeps.
+
+Beside `name`, `optimizer` and `param_names`, a group holds the position in the stages and `has_state`. That
+is a `1` or a `0` for each parameter, which tells lost state from state never made. Where the algorithm does
+not settle what the state holds, a semicolon and a JSON record of it follow.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from optfactory._problems import Place
+from optfactory._torch_private import is_fsdp1_shard
+from optfactory.optim._options import Group, State
+
+CHECKPOINT = Place(file="optimizer checkpoint")
+USE_CARRY = "For a changed config or model, use optfactory.load_optimizer_state(optimizer, state_dict)."
+HAS_STATE = "has_state"
+_LIKE_PARAM = "param"
+
+
+class Position(NamedTuple):
+    stage: str
+    stage_step: int
+    previous_stage: str
+
+    @classmethod
+    def of(cls, group: Group) -> Position | None:
+        return cls(*(group[key] for key in cls._fields)) if group.keys() >= {*cls._fields} else None
+
+
+OUR_KEYS = ("params", "param_names", "name", "optimizer", HAS_STATE, *Position._fields)
+
+
+class StateRecord(NamedTuple):
+    """What one parameter's state held when it was saved."""
+
+    param_shape: list[int] | None
+    """None for an FSDP1 shard, whose shape changes with the number of ranks."""
+    shapes: dict[str, list[int] | str | None]
+    """For each key: its tensor's shape, `"param"` for the parameter's own, or None for any other value."""
+
+    @classmethod
+    def of(cls, state: State, param: Tensor) -> StateRecord:
+        def describe(value: Any) -> list[int] | str | None:
+            if not isinstance(value, Tensor) or not value.ndim:
+                return None
+            return _LIKE_PARAM if value.shape == param.shape else None if is_shard else list(value.shape)
+
+        is_shard = is_fsdp1_shard(param)
+        shapes = {str(key): describe(value) for key, value in state.items() if value is not None}
+        return cls(None if is_shard else list(param.shape), shapes)
+
+    def missing_keys(self, state: State) -> list[str]:
+        return sorted(self.shapes.keys() - {str(key) for key, value in state.items() if value is not None})
+
+    def wrong_value(self, state: State, param: Tensor) -> str:
+        for key, value in state.items():
+            if (shape := self.shapes.get(str(key))) is None:
+                continue
+            if not isinstance(value, Tensor):
+                return f"{key} is a {type(value).__name__}"
+            if value.shape != (wanted := tuple(param.shape if shape == _LIKE_PARAM else shape)):
+                return f"{key} is {tuple(value.shape)}, where {wanted} is needed"
+            if shape != _LIKE_PARAM and self.param_shape != list(param.shape) and not is_fsdp1_shard(param):
+                return f"{key} was made for {tuple(self.param_shape or ())}, and the parameter is {tuple(param.shape)}"
+        return ""
+
+
+class GroupRecord(NamedTuple):
+    """A group's `has_state`."""
+
+    marks: Sequence[bool]
+    states: Sequence[StateRecord | None] = ()
+    """One for each parameter, or none at all."""
+    shared: Sequence[str] = ()
+    """Keys of the state that belong to no parameter."""
+    outside: Sequence[str] = ()
+    """Keys of the state dict beside `state` and `param_groups`."""
+    planned: Mapping[str, str] | None = None
+    """The options that the config gave the group, as text. A class may have rewritten the group's own."""
+
+    def as_text(self) -> str:
+        marks = "".join("1" if mark else "0" for mark in self.marks)
+        if not (self.states or self.shared or self.outside or self.planned):
+            return marks
+        numbers: dict[str, int] = {}
+        chosen = [numbers.setdefault(json.dumps(state), len(numbers)) for state in self.states]
+        record = {
+            "layouts": list(map(json.loads, numbers)),
+            "params": chosen,
+            "shared": self.shared,
+            "outside": self.outside,
+            "planned": self.planned,
+        }
+        return f"{marks};{json.dumps(record, separators=(',', ':'))}"
+
+    @classmethod
+    def of(cls, group: Mapping[str, Any]) -> GroupRecord:
+        text, _, rest = group.get(HAS_STATE, "").partition(";")
+        marks = [mark == "1" for mark in text]
+        if not rest:
+            return cls(marks)
+        try:
+            record = json.loads(rest)
+            layouts = [layout and StateRecord(layout[0], dict(layout[1])) for layout in record["layouts"]]
+            states = [layouts[at] for at in record["params"]]
+            planned = record["planned"] and dict(record["planned"])
+            return cls(marks, states, [*record["shared"]], [*record["outside"]], planned)
+        except (ValueError, LookupError, TypeError) as error:
+            raise CHECKPOINT.error(
+                f"the {HAS_STATE} of group {group.get('name', '')!r} is damaged."
+            ) from error

@@ -1,0 +1,121 @@
+"""A saved group's settings: check them, merge them with the live group, and tell which the config has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from numbers import Number
+from typing import Any
+
+from torch import Tensor
+
+from optfactory._algorithms.factory import OptimizerFactory
+from optfactory._algorithms.state import is_amount, is_numeric, leaves
+from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, OUR_KEYS, GroupRecord
+from optfactory._problems import some
+from optfactory.optim._options import Group
+
+# Every release of an optimizer that has one of these saves it.
+_CORE_OPTIONS = ("lr", "betas", "momentum", "eps", "weight_decay")
+_SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+
+
+def resumed_group(
+    live: Group, saved: Group, algorithm: str, factory: OptimizerFactory, options: Collection[str]
+) -> Group:
+    """The live group with the saved settings. `options` are the keys that a config can set in it."""
+    if missing := [key for key in _CORE_OPTIONS if key in options and key not in saved]:
+        raise CHECKPOINT.error(
+            f"a group lacks {some(missing)}. It is incomplete, or was not saved by {algorithm}."
+        )
+    settings = {key: _like(value, live.get(key)) for key, value in saved.items() if key not in OUR_KEYS}
+    for key in (*_CORE_OPTIONS, "initial_lr"):
+        if (
+            key in settings
+            and key in live
+            and not _can_replace(settings[key], live[key], factory.has_known_state)
+        ):
+            raise CHECKPOINT.error(f"a group's {key} is {settings[key]!r}.")
+    if getattr(factory.cls, "decay", None) == "decoupled" and "initial_lr" not in saved:
+        raise CHECKPOINT.error(
+            f"a group lacks initial_lr, so it was not saved by {algorithm}, and its weight_decay means "
+            "something else."
+        )
+    if "initial_lr" in live:
+        settings.setdefault("initial_lr", settings.get("lr"))
+    if HAS_STATE in saved and not factory.has_known_state:
+        # A counter that the class has added since belongs to the steps that this load undoes.
+        live = {key: live[key] for key in live if key in (*OUR_KEYS, *_SCHEDULER_KEYS, *options, *saved)}
+    return live | settings
+
+
+def own_counters(saved: Group, options: Collection[str]) -> Group:
+    """What a class keeps in a group that is no setting, such as a count of steps or an estimate of the rate."""
+    return {key: value for key, value in saved.items() if key not in (*OUR_KEYS, *_SCHEDULER_KEYS, *options)}
+
+
+def changed_options(live: Group, planned: Group, resumed: Group, options: Collection[str]) -> dict[str, str]:
+    """The options in which the config differs from the checkpoint, leaving out what a scheduler has moved."""
+    # OneCycleLR and CyclicLR cycle the momentum, and OneCycleLR replaces initial_lr.
+    cycled = {"initial_lr", "betas", "momentum"} if "max_momentum" in resumed else {"initial_lr"}
+    if "max_lr" in resumed and "max_lr" not in live:
+        cycled.add("lr")
+    before, now, first = (
+        {"maximize": False, **group, "lr": group.get("initial_lr", group.get("lr"))}
+        for group in (resumed, live, live | {"initial_lr": planned.get("lr")} | planned)
+    )
+    # Going back to what the config gave, as Lightning does after its search for a rate, is no change either.
+    return {
+        key: f"{key} is {plain(before[key])!r}, not {plain(now[key])!r}"
+        for key in options
+        if key in before and key in now and key not in cycled
+        if plain(before[key]) not in (plain(now[key]), plain(first[key]))
+    }
+
+
+def spell_options(options: Group) -> dict[str, str]:
+    """Those of a config's options whose text is the same in every process."""
+    return {
+        key: repr(plain(value))
+        for key, value in options.items()
+        if all(leaf is None or isinstance(leaf, Number | str) for leaf in leaves(plain(value)))
+    }
+
+
+def watched_options(planned: Group, saved: Group, factory: OptimizerFactory) -> list[str]:
+    """For a class that may rewrite its own options: those in which a difference comes from the config."""
+    if (before := GroupRecord.of(saved).planned) is not None:
+        return [key for key, text in spell_options(planned).items() if before.get(key, text) != text]
+    return [
+        key
+        for key, value in planned.items()
+        if value is not None and key in (*factory.arguments, *_CORE_OPTIONS)
+    ]
+
+
+def plain(value: Any) -> Any:
+    """`value` with Python's numbers for tensors and tuples for lists, so that `==` compares it."""
+    if isinstance(value, Tensor):
+        return plain(value.tolist())
+    return tuple(map(plain, value)) if _is_list(value) else value
+
+
+def _like(saved: Any, live: Any) -> Any:
+    """llm-foundry saves `betas` as it came from the config: a list, or OmegaConf's."""
+    return tuple(saved) if _is_list(saved) and isinstance(live, tuple) else saved
+
+
+def _can_replace(saved: Any, live: Any, is_strict: bool) -> bool:
+    """Whether a saved option has as many numbers as the live one. Other classes may give None a meaning."""
+    if not is_strict:
+        return not isinstance(saved, str) or isinstance(live, str)
+    if _is_list(live):
+        return (
+            _is_list(saved)
+            and len(saved) == len(live)
+            and all(map(_can_replace, saved, live, [True] * len(live)))
+        )
+    return not is_numeric(live) or is_amount(saved)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)

@@ -1,0 +1,55 @@
+"""Warn of plans that are valid, but on which the model itself will not do what the user expects."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+
+from optfactory._model.info import Inventory
+from optfactory._plan.decisions import GroupDecision, StageDecision
+from optfactory._problems import Problems, some
+from optfactory._spec.spec import Spec
+
+
+def check_float16(
+    inventory: Inventory, groups: Sequence[GroupDecision], trained: Set[int], problems: Problems
+) -> None:
+    for group in groups:
+        settings, params = group.settings, inventory.params
+        names = [params[at].name for at in group.members if at in trained and params[at].dtype == "float16"]
+        if names and (keys := settings.algorithm.second_moments(settings.given, settings.extra, "float16")):
+            fix = "Set state_dtype: float32" if "state_dtype" in settings.algorithm.arguments else ""
+            problems.warn(
+                group.place,
+                f"{some(names, 2)} are float16, and so is their {keys[0]} in {settings.algorithm.name}. Squares of "
+                "small gradients underflow to 0 there, and the step is then far too large, or NaN.",
+                f"{fix}, or train" if fix else "Train",
+                "float32 or bfloat16 weights. Under a trainer that keeps float32 master weights, this does no harm.",
+            )
+            return
+
+
+def check_frozen_norms(
+    spec: Spec, inventory: Inventory, stages: Sequence[StageDecision], problems: Problems
+) -> None:
+    frozen = [
+        norm
+        for norm in inventory.moving_norms
+        if any(stage.trainable.isdisjoint(norm.params) for stage in stages)
+    ]
+    if frozen and spec.settings and spec.settings.algorithm.trains:
+        problems.warn(
+            spec.place,
+            f"{some([norm.path for norm in frozen])} ({frozen[0].class_name}) will be frozen, but in training mode "
+            "their running statistics still move, and with them their output.",
+            "To hold them, call eval() on those modules before the build, and again after each model.train().",
+        )
+
+
+def check_adapter_file(spec: Spec, inventory: Inventory, trained: Set[int], problems: Problems) -> None:
+    if lost := sorted(inventory.outside_adapters & trained):
+        problems.warn(
+            spec.place,
+            f"{some([inventory.params[at].name for at in lost])} will train, but are no part of a PEFT adapter, "
+            "so save_pretrained will leave them out.",
+            "List their modules under modules_to_save in the PEFT config, or merge and save the whole model.",
+        )

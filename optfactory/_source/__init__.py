@@ -1,0 +1,1 @@
+"""From files, mappings and overrides to one resolved tree, in which each value knows where it was written."""

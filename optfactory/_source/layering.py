@@ -1,0 +1,227 @@
+"""Make one optimizer block out of files, mappings and overrides, later over earlier."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from optfactory._problems import Place, Problems, did_you_mean, nearest, quoted
+from optfactory._source import limits
+from optfactory._source.interpolation import Cursor, Resolver, references
+from optfactory._source.locating import BLOCK_PATHS, Path, check_indentation, locate, path_from
+from optfactory._source.nodes import Node, from_python
+from optfactory._source.reading import read_file, read_value
+
+
+class KnownKeys(NamedTuple):
+    """What layering must know of the block's keys."""
+
+    of_block: Collection[str]
+    of_rule: Collection[str]
+    lists: Collection[str]
+    """Keys of the block that hold lists, even when one item is written without its dash. Lists replace."""
+    of_optimizer: Callable[[str, Place], Collection[str]]
+    """The arguments of the optimizer of that name."""
+
+
+def load_block(
+    sources: Iterable[Any], overrides: Iterable[str], known: KnownKeys, problems: Problems
+) -> Node:
+    """The block, with its interpolations resolved. A source is a path or a mapping."""
+    layers = _Layers(known, problems)
+    for source in sources:
+        layers.add_config(read_file(source) if isinstance(source, str | os.PathLike) else from_python(source))
+    for override in overrides:
+        layers.add_override(override)
+    return Resolver().resolve(layers.cursor(), Place())
+
+
+class _Layers:
+    """The block so far, and the training config around it, which interpolations may refer to."""
+
+    def __init__(self, known: KnownKeys, problems: Problems) -> None:
+        self._known = known
+        self._problems = problems
+        self._block = Node({}, Place())
+        self._around = Node({}, Place())
+        self._path: Path = ()
+
+    def cursor(self) -> Cursor:
+        if not self._path:
+            return Cursor(self._block)
+        # A bare block says ${lr} where a whole config says ${optimizer.lr}, and layers may mix the two.
+        parents = [
+            _put(self._around.holding(self._block.read() | self._around.read()), self._path, self._block)
+        ]
+        for key in self._path[:-1]:
+            parents.append(parents[-1].read()[key])
+        return Cursor(self._block, tuple(parents))
+
+    def add_config(self, root: Node) -> None:
+        resolver = Resolver()
+        path, written = locate(root, resolver)
+        target = resolver.find(written, ()) or written
+        # A block that is borrowed from a DictConfig takes its meaning from there, so it is resolved now.
+        home = path_from(root, target)
+        block = resolver.resolve(written, Place()) if home is None else target.node
+        if not isinstance(block.read(), dict):
+            what = ".".join(path) or "a config"
+            raise block.place.error(
+                f"{what} is a mapping like {{name: adamw, lr: 1e-3}}, not {block.describe()}."
+            )
+
+        around = self._around
+        if home:
+            around, self._path = _merge(around, root), home
+        elif self._path and not path:
+            homes = self._homes_outside(block.read())
+            for key, home in homes.items():
+                around = _merge(around, _put(block.holding(None), home, block.read()[key]))
+            block = block.holding({key: node for key, node in block.read().items() if key not in homes})
+        self._advance(_merge(self._block, block, self._known.lists), around)
+        if path:
+            check_indentation(written, path, self._block, self._known.of_block, self._problems)
+
+    def add_override(self, override: str) -> None:
+        place = Place(file=f"override {quoted(str(override))}")
+        key, equals, text = str(override).partition("=")
+        keys = tuple(re.findall(r"[^.\[\]\s]+", key.lstrip("+")))
+        prefix = next((path for path in (self._path, *BLOCK_PATHS) if path and keys[: len(path)] == path), ())
+        if not equals or not len(prefix) < len(keys) <= limits.DEPTH:
+            raise place.error(
+                "an override is key=value, such as lr=3e-4, name=sgd or param_groups.0.lr=1e-5."
+            )
+        value = read_value(text, place)
+        if not prefix and (home := self._homes_outside(keys[:1]).get(keys[0])):
+            self._check_is_known((*home, *keys[1:]), place)
+            self._advance(self._block, _put(self._around, (*home, *keys[1:]), value))
+        else:
+            self._advance(_put(self._block, keys[len(prefix) :], value), self._around)
+
+    def _homes_outside(self, keys: Iterable[str]) -> dict[str, Path]:
+        """Of keys given without a path, those that belong to the config around the block, with their paths.
+
+        Such a key is a variable that the block reaches, or stands out there and means nothing to the block.
+        """
+        if not self._path:
+            return {}
+        # A launcher hands `parameters` to the training script as the whole config.
+        prefixes = [(), ("parameters",)] if self._path[:-1] == ("parameters",) else [()]
+        outside = {key: (*prefix, key) for prefix in reversed(prefixes) for key in self._at(prefix).read()}
+        reached, pending = set[str](), [self._block]
+        while pending:
+            found = {
+                path[path[0] == "parameters" and len(path) > 1] for path in references(*pending)
+            } - reached
+            reached |= found
+            pending = [self._at(outside[key]) for key in found & outside.keys() if key != self._path[-1]]
+        unclaimed = [key for key in keys if key not in self._block.read()]
+        ours = {*self._known.of_block, *(self._arguments() if (outside.keys() & unclaimed) - reached else ())}
+        return {
+            key: outside.get(key, (key,))
+            for key in unclaimed
+            if key in reached or (key in outside and key not in ours)
+        }
+
+    def _check_is_known(self, keys: Path, place: Place) -> None:
+        """An override that makes a new key outside the block, where nothing reads it, is a misspelling."""
+        cursor: Cursor | None = Cursor(self._around)
+        for key in keys:
+            holder, cursor = cursor, cursor and cursor.child(key)
+            if (
+                holder
+                and not cursor
+                and not any(key in path for path in references(self._block, self._around))
+            ):
+                known = holder.node.value if isinstance(holder.node.value, dict) else ()
+                raise place.error(
+                    f"the config has no {quoted(key)} there.", did_you_mean(nearest(key, known))
+                )
+
+    def _advance(self, block: Node, around: Node) -> None:
+        """Take the next state. If it names another optimizer, drop what only the last one took."""
+        inherited, old_name = self._block.read(), self._name()
+        self._block, self._around = block, around
+        name = self._name()
+        if not old_name or not name or old_name.read().lower() == name.read().lower():
+            return
+        arguments = self._arguments()
+        dropped: list[str] = []
+
+        def without_strays(node: Node, *kept: str) -> Node:
+            known = {*kept, *arguments}
+            dropped.extend(key for key in node.read() if key not in known)
+            return node.holding({key: item for key, item in node.read().items() if key in known})
+
+        def inherited_rule(rule: Node) -> Node:
+            is_affected = isinstance(rule.value, dict) and "optimizer" not in rule.value
+            return without_strays(rule, *self._known.of_rule) if is_affected else rule
+
+        given = [key for key, node in block.read().items() if node is not inherited.get(key)]
+        entries = without_strays(block, *self._known.of_block, *given).read()
+        if (rules := entries.get("param_groups")) and "param_groups" not in given:
+            entries["param_groups"] = (
+                rules.holding(list(map(inherited_rule, rules.value)))
+                if isinstance(rules.value, list)
+                else inherited_rule(rules)
+            )
+        self._block = block.holding(entries)
+        if dropped:
+            self._problems.warn(
+                name.place,
+                f"{name.read()} replaces {old_name.read()}, so the inherited arguments that it lacks "
+                f"are dropped: {', '.join(dict.fromkeys(dropped))}.",
+            )
+
+    def _at(self, path: Path) -> Node:
+        node = self._around
+        for key in path:
+            node = node.read()[key]
+        return node
+
+    def _arguments(self) -> Iterable[str]:
+        name = self._name()
+        return self._known.of_optimizer(name.read(), name.place) if name else ()
+
+    def _name(self) -> Node | None:
+        if not (cursor := self.cursor().child("name")):
+            return None
+        name = Resolver().resolve(cursor, Place("name"))
+        return name if isinstance(name.value, str) else None
+
+
+def _merge(base: Node, layer: Node, replacing: Collection[str] = (), depth: int = 0) -> Node:
+    """Mappings merge key by key, but for the top-level keys in `replacing`. Anything else replaces."""
+    if not isinstance(base.value, dict) or not isinstance(layer.value, dict):
+        return layer
+    if depth > limits.DEPTH:
+        raise layer.place.error(f"values are nested more than {limits.DEPTH} deep.")
+    merged = {
+        key: _merge(base.value[key], node, (), depth + 1)
+        if key in base.value and key not in replacing
+        else node
+        for key, node in layer.value.items()
+    }
+    return (base if base.value else layer).holding(base.value | merged)
+
+
+def _put(node: Node, keys: Sequence[str], value: Node) -> Node:
+    """`node` with `value` in place of what is at `keys`."""
+    if not keys:
+        return value
+    key, rest = keys[0], keys[1:]
+    if isinstance(node.value, list):
+        if not (item := Cursor(node).child(key)):
+            raise value.place.error(f"{quoted(key)} is no index into a list of {len(node.value)}.")
+        items = list(node.value)
+        items[int(key)] = _put(item.node, rest, value)
+        return node.holding(items)
+    if not isinstance(node.value, dict | None):
+        raise value.place.error(
+            f"{quoted(key)} cannot be set inside {node.describe()}, which is no mapping.",
+            "Give the whole value.",
+        )
+    entries = node.value or {}
+    return node.holding(entries | {key: _put(entries.get(key, value.holding(None)), rest, value)})

@@ -1,0 +1,101 @@
+"""The keys of the block, of a rule and of a stage. The parser and the JSON Schema both read these."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from optfactory._problems import read_all
+from optfactory._source.layering import KnownKeys
+from optfactory._source.nodes import Node
+from optfactory._spec import values
+from optfactory._spec.algorithm import Catalog
+from optfactory._spec.scales import BLOCK_PATTERN, LAYER_DECAY, LR_SCALE
+from optfactory._spec.selectors import MODULE_SELECTORS, SELECTOR_KEYS, SELECTORS, regex_text
+from optfactory._spec.values import ValueType
+
+
+def _read_items(node: Node) -> list[Node]:
+    return values.limited(node, values.items_of(node))
+
+
+def _list_of(definition: str) -> ValueType[list[Node]]:
+    return ValueType(
+        _read_items, {"anyOf": [values.list_schema({"$ref": f"#/$defs/{definition}"}), {"type": "null"}]}
+    )
+
+
+def _read_extra(node: Node) -> dict[str, Any]:
+    entries = {} if node.read() is None else values.entries_of(node, "{use_muon: true}")
+    for key in [key for key in entries if key in _NOT_EXTRA]:
+        raise entries[key].place.error(f"{key} cannot be set under extra.", _NOT_EXTRA[key])
+    return dict(zip(entries, read_all(values.ANYTHING.read, entries.values()), strict=True))
+
+
+_NOT_EXTRA = {
+    **dict.fromkeys(("lr", "weight_decay", "name", "optimizer"), "Set it in the rule itself."),
+    **dict.fromkeys(
+        ("params", "param_names", "has_state", "stage", "stage_step", "previous_stage"),
+        "optfactory fills it in.",
+    ),
+}
+_POLICY = values.choice(["error", "warn", "ignore"])
+
+FREEZING_KEYS: dict[str, ValueType[Any]] = {
+    "enable_grad": SELECTORS.described("Unfreeze what the model came with frozen."),
+    "train_only": SELECTORS.described("Freeze everything else."),
+    "disable_grad": SELECTORS.described("Freeze: a regex, a selector, or a list of either."),
+    "frozen_modules": MODULE_SELECTORS.described("Freeze by module path."),
+}
+
+BLOCK_KEYS: dict[str, ValueType[Any]] = {
+    "name": values.TEXT.described("The optimizer: a name from `optfactory list`, or a class's import path."),
+    **FREEZING_KEYS,
+    "param_groups": _list_of("rule").described("Ordered rules; the first match wins."),
+    "layer_decay": values.optional(LAYER_DECAY).described("Block i of N is scaled by rate ** (N - i)."),
+    "block_pattern": values.optional(BLOCK_PATTERN).described("Kinds of block, laid over the stack."),
+    "stages": _list_of("stage").described("What is frozen when."),
+    "on_empty": _POLICY.described("When a rule or a pattern selects nothing. Default: error."),
+    "on_overlap": _POLICY.described("When two rules cross with different settings. Default: warn."),
+    "drop_frozen": values.BOOLEAN.described("Leave parameters that are never trained out of the optimizer."),
+}
+
+RULE_SETTINGS: dict[str, ValueType[Any]] = {
+    "name": values.TEXT.described("The group's name. Default: one made from the selector."),
+    "optimizer": values.TEXT.described("Another algorithm for this group."),
+    "lr_scale": LR_SCALE,
+    "allow_empty": values.BOOLEAN.described("This rule may select nothing."),
+    "allow_overlap": values.BOOLEAN.described("This rule is meant to cross others."),
+}
+EXTRA = ValueType(_read_extra, values.value_schema({"type": ["object", "null"]})).described(
+    "Keys that the optimizer reads from its groups but not from its constructor. They are not checked."
+)
+RULE_KEYS = SELECTOR_KEYS | RULE_SETTINGS | {"extra": EXTRA}
+
+YIELDING_KEYS = frozenset({"extra"})
+"""Where an optimizer has an argument of one of these names, the key means that argument."""
+
+STAGE_KEYS: dict[str, ValueType[Any]] = {
+    "name": values.TEXT.described("The name for set_stage."),
+    "steps": values.optional(values.number(1, whole=True)).described("Its length. Default: until set_stage."),
+    "warmup_steps": values.optional(values.number(0, whole=True)).described(
+        "Ramps the newly unfrozen parameters."
+    ),
+    **FREEZING_KEYS,
+}
+
+_REGEX_KEYS = {"enable_grad", "train_only", "disable_grad", "param_str_match", "exclude"}
+_NAME_KEYS = {"frozen_modules", "modules", "module_type", "name", "stack", "pattern"}
+
+
+def plain_scalar(key: str, node: Node) -> Any:
+    """A scalar's plain value. Names stay as they were typed, however much one looks like a number."""
+    if node.text is None or node.value is None:
+        return node.value
+    if key in _REGEX_KEYS:
+        return regex_text(node)
+    return node.text if key in _NAME_KEYS else values.BOOLEAN_WORDS.get(node.text.lower(), node.value)
+
+
+def known_keys(catalog: Catalog) -> KnownKeys:
+    lists = {*FREEZING_KEYS, "param_groups", "stages"}
+    return KnownKeys(BLOCK_KEYS, RULE_KEYS, lists, lambda name, place: catalog(name, place).arguments)

@@ -1,0 +1,135 @@
+"""Turn a resolved optimizer block into a `Spec`, recording every problem on the way."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from optfactory._problems import ConfigError, Problems, nearest, quoted
+from optfactory._source.nodes import Node
+from optfactory._spec import values
+from optfactory._spec.algorithm import Algorithm, Catalog
+from optfactory._spec.keys import BLOCK_KEYS, FREEZING_KEYS, RULE_SETTINGS, STAGE_KEYS
+from optfactory._spec.selectors import SELECTOR_KEYS, Selector, selector_from
+from optfactory._spec.settings import read_extra, read_rule_settings, read_top_settings
+from optfactory._spec.spec import Freezing, Rule, Settings, Spec, StageSpec
+from optfactory._spec.values import ValueType
+
+DEFAULT_GROUP = "default"
+
+
+def parse_block(block: Node, catalog: Catalog, problems: Problems) -> Spec:
+    entries: dict[str, Node] = block.read()
+    fields = _read_fields(entries, _without(BLOCK_KEYS, FREEZING_KEYS), problems)
+    algorithm = top = None
+    with problems.collecting():
+        if "name" not in entries:
+            raise _nameless(block)
+        if "name" in fields:
+            algorithm = catalog(fields["name"], entries["name"].place)
+            extra = _first_extra(algorithm, fields.get("param_groups", ()))
+            top = read_top_settings(algorithm, entries, block.place, extra, problems)
+
+    rules, stages = [], []
+    for node in fields.pop("param_groups", ()):
+        with problems.collecting():
+            rules.append(_parse_rule(node, algorithm, top, catalog, problems))
+    for index, node in enumerate(fields.pop("stages", ())):
+        with problems.collecting():
+            stages.append(_parse_stage(node, index, problems))
+    _check_names(rules, {DEFAULT_GROUP: "the group of all other parameters"}, problems)
+    _check_names(stages, {}, problems)
+
+    rest = _without(fields, {"name"})
+    return Spec(block.place, top, _freezing(entries, problems), tuple(rules), tuple(stages), **rest)
+
+
+def _first_extra(algorithm: Algorithm, rules: Sequence[Node]) -> dict[str, Any]:
+    for node in rules:
+        with suppress(ConfigError):  # It is reported when the rule is parsed.
+            if isinstance(node.value, dict) and (extra := read_extra(algorithm, node.value)):
+                return extra
+    return {}
+
+
+def _parse_rule(
+    node: Node, algorithm: Algorithm | None, top: Settings | None, catalog: Catalog, problems: Problems
+) -> Rule:
+    entries = values.entries_of(node, "{param_str_match: norm, weight_decay: 0}")
+    fields = _read_fields(entries, RULE_SETTINGS, problems)
+    name = fields.pop("optimizer", None)
+    settings = None
+    with problems.collecting():
+        algorithm = catalog(name, entries["optimizer"].place) if name else algorithm
+        if algorithm:
+            settings = read_rule_settings(algorithm, entries, node.place, top, problems)
+    selector = selector_from({key: item for key, item in entries.items() if key in SELECTOR_KEYS}, node.place)
+    return Rule(node.place, selector, settings, **fields)
+
+
+def _parse_stage(node: Node, index: int, problems: Problems) -> StageSpec:
+    entries = values.entries_of(node, "{name: align, steps: 1000, train_only: projector}")
+    fields = _read_fields(entries, _without(STAGE_KEYS, FREEZING_KEYS), problems)
+    for key, item in _without(entries, STAGE_KEYS).items():
+        with problems.collecting():
+            raise values.unknown_key(key, item, STAGE_KEYS, "a key of a stage")
+    steps, warmup_steps = fields.get("steps"), fields.get("warmup_steps") or 0
+    if steps and warmup_steps > steps:
+        problems.warn(
+            entries["warmup_steps"].place,
+            f"the warm-up is longer than the stage's {steps:,} steps, so the rate jumps when the stage ends.",
+        )
+    freezing = _freezing(entries, problems)
+    return StageSpec(node.place, fields.get("name", f"stage_{index}"), freezing, steps, warmup_steps)
+
+
+def _freezing(entries: Mapping[str, Node], problems: Problems) -> Freezing:
+    """Read item by item, so that a bad one does not keep the others from being checked against the model."""
+    selectors: dict[str, tuple[Selector, ...]] = defaultdict(tuple)
+    for key in (key for key in entries if key in FREEZING_KEYS):
+        node = entries[key]
+        if key == "train_only" and node.value == []:
+            problems.error(node.place, "an empty list leaves nothing to train.", "Use null for no limit.")
+        for item in [node.holding([item]) for item in node.value] if isinstance(node.value, list) else [node]:
+            with problems.collecting():
+                selectors[key] += FREEZING_KEYS[key].read(item)
+    return Freezing(**selectors)
+
+
+def _read_fields(
+    entries: Mapping[str, Node], keys: Mapping[str, ValueType[Any]], problems: Problems
+) -> dict[str, Any]:
+    fields = {}
+    for key, node in entries.items():
+        if key in keys:
+            with problems.collecting():
+                fields[key] = keys[key].read(node)
+    return fields
+
+
+def _check_names(
+    items: Sequence[Rule] | Sequence[StageSpec], taken: dict[str, str], problems: Problems
+) -> None:
+    for item in items:
+        if item.name in taken:
+            problems.error(
+                item.place.child("name"), f"{quoted(item.name)} is the name of {taken[item.name]}."
+            )
+        elif item.name:
+            taken[item.name] = item.place.path
+
+
+def _nameless(block: Node) -> ConfigError:
+    hint = "Give one such as 'name: adamw', at the top of the config or under 'optimizer'."
+    if "_target_" in block.read():
+        hint = "Write name in place of _target_: it takes an import path too."
+    for meant in ("name", "optimizer"):
+        for key in nearest(meant, block.read()):
+            hint = f"Is {quoted(key)} meant to be {quoted(meant)}?"
+    return block.place.error("the optimizer has no name.", hint)
+
+
+def _without(entries: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in entries.items() if key not in keys}

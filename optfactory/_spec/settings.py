@@ -1,0 +1,179 @@
+"""Check optimizer arguments against the chosen algorithm, at the top and in rules."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from optfactory._problems import ConfigError, Place, Problems, did_you_mean, quoted
+from optfactory._source.nodes import Node
+from optfactory._spec import values
+from optfactory._spec.algorithm import Algorithm, Options
+from optfactory._spec.keys import BLOCK_KEYS, EXTRA, RULE_KEYS, YIELDING_KEYS
+from optfactory._spec.spec import Settings
+
+_NOT_ARGUMENTS = {
+    "params": "The parameters come from the model. Choose among them with param_groups and disable_grad.",
+    "requires_grad": "To freeze parameters, list them under disable_grad.",
+    "_target_": "Give the class's import path as name.",
+}
+_DECAY_MEANS = {
+    "decoupled": "a share of the weight, whatever lr is",
+    "scaled": "multiplied by lr",
+    "gradient": "added to the gradient",
+    None: "applied in its own way",
+}
+
+
+def own_keys(keys: Iterable[str], algorithm: Algorithm) -> list[str]:
+    """Those of optfactory's `keys` that the algorithm leaves to it."""
+    return [key for key in keys if key not in YIELDING_KEYS or key not in algorithm.arguments]
+
+
+def read_extra(algorithm: Algorithm, entries: Mapping[str, Node]) -> dict[str, Any]:
+    return EXTRA.read(entries["extra"]) if "extra" in entries and own_keys(["extra"], algorithm) else {}
+
+
+def read_top_settings(
+    algorithm: Algorithm, entries: Mapping[str, Node], place: Place, extra: Options, problems: Problems
+) -> Settings | None:
+    """The block's own arguments, or None where the algorithm cannot be built with them.
+
+    Some constructors refuse a group that lacks a key of their own, so they are tried with a rule's `extra`.
+    """
+    given, places = _read_arguments(algorithm, entries, BLOCK_KEYS, problems)
+    settings = _tried(Settings(algorithm, given, places, frozenset(), extra), entries, place, problems)
+    return settings and replace(settings, extra={})
+
+
+def read_rule_settings(
+    algorithm: Algorithm, entries: Mapping[str, Node], place: Place, top: Settings | None, problems: Problems
+) -> Settings | None:
+    given, places = _read_arguments(algorithm, entries, RULE_KEYS, problems)
+    extra = read_extra(algorithm, entries)
+    if not top:
+        return None
+    if algorithm.name == top.algorithm.name:
+        for key in [key for key in given if key not in top.group_keys]:
+            problems.error(
+                places[key], f"{key} holds for the whole of {algorithm.name}.", "Set it at the top."
+            )
+        inherited = dict(top.given)
+    else:
+        inherited = _inherited(algorithm, given, entries, place, top) | _direction(
+            algorithm, entries, place, top
+        )
+    places = {key: top.places.get(key, place) for key in inherited} | places
+    return _tried(
+        Settings(algorithm, inherited | given, places, frozenset(), extra), entries, place, problems
+    )
+
+
+def _direction(
+    algorithm: Algorithm, entries: Mapping[str, Node], place: Place, top: Settings
+) -> dict[str, Any]:
+    """`maximize` is about the objective, so it holds under every algorithm."""
+    if not top.given.get("maximize") or "maximize" in entries or not algorithm.trains:
+        return {}
+    if "maximize" not in algorithm.arguments:
+        raise place.error(
+            f"{algorithm.name} has no maximize, so it would descend while {top.algorithm.name} ascends.",
+            "Negate the loss instead.",
+        )
+    return {"maximize": True}
+
+
+def _inherited(
+    algorithm: Algorithm, given: Mapping[str, Any], entries: Mapping[str, Node], place: Place, top: Settings
+) -> dict[str, Any]:
+    """What a rule with another algorithm takes from the top: the rate, and decay if it means the same."""
+    inherited = {key: top.options.get(key) for key in ("lr", "weight_decay") if key in algorithm.arguments}
+    inherited = {key: value for key, value in inherited.items() if value is not None}
+    if "weight_decay" not in inherited or "weight_decay" in entries:
+        return inherited
+    meaning = algorithm.decay(algorithm.defaults | inherited | dict(given))
+    if meaning is not None and meaning == top.decay:
+        return inherited
+    if "weight_decay" not in top.given:
+        del inherited["weight_decay"]
+    elif inherited["weight_decay"] != 0:
+        raise place.error(
+            f"{algorithm.name} cannot inherit weight_decay {inherited['weight_decay']:g}: in {top.algorithm.name} "
+            f"it is {_DECAY_MEANS[top.decay]}; in {algorithm.name} it is {_DECAY_MEANS[meaning]}.",
+            "Give this rule a weight_decay of its own.",
+        )
+    return inherited
+
+
+def _read_arguments(
+    algorithm: Algorithm, entries: Mapping[str, Node], ours: Iterable[str], problems: Problems
+) -> tuple[dict[str, Any], dict[str, Place]]:
+    given, ours = {}, own_keys(ours, algorithm)
+    for key, node in entries.items():
+        if key in ours:
+            continue
+        with problems.collecting():
+            if key in algorithm.arguments:
+                given[key] = algorithm.arguments[key].type.read(node)
+            elif key in algorithm.ignores:
+                problems.warn(node.place, f"{key} has no effect on {algorithm.name}.", "It can be removed.")
+            elif (misplaced := _misplaced(key, node)) and not (
+                algorithm.takes_any_argument and key in YIELDING_KEYS
+            ):
+                raise misplaced
+            elif algorithm.takes_any_argument:
+                given[key] = values.ANYTHING.read(node)
+                _check_spelling(algorithm, key, node, problems)
+            else:
+                known = [*algorithm.arguments, *ours]
+                raise values.unknown_key(key, node, known, f"a known key or an argument of {algorithm.name}")
+    return given, {key: entries[key].place for key in given}
+
+
+def _check_spelling(algorithm: Algorithm, key: str, node: Node, problems: Problems) -> None:
+    """A constructor with `**kwargs` swallows a misspelt argument."""
+    if meant := difflib.get_close_matches(key, [*algorithm.arguments, *BLOCK_KEYS], n=1, cutoff=0.9):
+        problems.warn(
+            node.place,
+            f"{quoted(key)} is not among the arguments that {algorithm.name} names, and it may ignore others.",
+            did_you_mean(meant),
+        )
+
+
+def _misplaced(key: str, node: Node) -> ConfigError | None:
+    if key in _NOT_ARGUMENTS:
+        return node.place.error(f"{key} cannot be set.", _NOT_ARGUMENTS[key])
+    if key in BLOCK_KEYS:
+        return node.place.error(f"{key} cannot be set in a rule.", "It belongs at the top of the block.")
+    if key in RULE_KEYS:
+        return node.place.error(
+            f"{key} cannot be set at the top.", "It belongs in a rule under param_groups."
+        )
+    return None
+
+
+def _tried(
+    settings: Settings, entries: Mapping[str, Node], place: Place, problems: Problems
+) -> Settings | None:
+    """`settings` with their group keys, if the optimizer's constructor accepts them. torch checks no group."""
+    algorithm, given, extra = settings.algorithm, settings.given, settings.extra
+    missing = [key for key, argument in algorithm.arguments.items() if argument.required and key not in given]
+    for key in missing:
+        if key not in entries:  # Else its value has been refused already.
+            problems.error(place, f"{algorithm.name} needs a value for {key}.")
+    if missing:
+        return None
+    try:
+        return replace(settings, group_keys=algorithm.trial(given, extra, 2))
+    except ValueError as error:
+        own = [key for key in given if key in entries]
+        culprit = next(
+            (key for key in own if algorithm.accepts({k: v for k, v in given.items() if k != key}, extra)),
+            None,
+        )
+        problems.error(
+            settings.places[culprit] if culprit else place, f"{algorithm.name} refuses this: {error}"
+        )
+        return None

@@ -1,0 +1,80 @@
+"""A parsed optimizer block: checked, typed, and as yet about no model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from optfactory._problems import Place, Policy
+from optfactory._spec.algorithm import Algorithm, Decay
+from optfactory._spec.scales import BlockPattern, LayerDecay
+from optfactory._spec.selectors import Selector
+
+
+@dataclass(frozen=True)
+class Settings:
+    """An algorithm with its arguments."""
+
+    algorithm: Algorithm
+    given: Mapping[str, Any]
+    """What the config sets, here or by inheritance."""
+    places: Mapping[str, Place]
+    """Where each of those was written."""
+    group_keys: frozenset[str]
+    """The arguments that a group carries. The others go to the constructor alone."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Keys that a group carries and the constructor does not get."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.algorithm.defaults | dict(self.given) | dict(self.extra)
+
+    @property
+    def decay(self) -> Decay | None:
+        return self.algorithm.decay(self.options)
+
+
+@dataclass(frozen=True)
+class Freezing:
+    enable_grad: tuple[Selector, ...] = ()
+    train_only: tuple[Selector, ...] = ()
+    disable_grad: tuple[Selector, ...] = ()
+    frozen_modules: tuple[Selector, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rule:
+    place: Place
+    selector: Selector
+    settings: Settings | None
+    """None where they were refused."""
+    name: str | None = None
+    lr_scale: float = 1.0
+    allow_empty: bool = False
+    allow_overlap: bool = False
+
+
+@dataclass(frozen=True)
+class StageSpec:
+    place: Place
+    name: str
+    freezing: Freezing
+    steps: int | None = None
+    warmup_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What was refused in parsing is left out, so that planning can still find the other problems."""
+
+    place: Place
+    settings: Settings | None
+    freezing: Freezing = field(default_factory=Freezing)
+    rules: tuple[Rule, ...] = ()
+    stages: tuple[StageSpec, ...] = ()
+    layer_decay: LayerDecay | None = None
+    block_pattern: BlockPattern | None = None
+    on_empty: Policy = "error"
+    on_overlap: Policy = "warn"
+    drop_frozen: bool = False

@@ -1,0 +1,51 @@
+"""The public calls on an optimizer that is already built."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from optfactory._checkpoint.live import require_stage
+from optfactory._checkpoint.matching import LoadReport
+from optfactory._problems import Place
+from optfactory._step.driver import driven
+
+
+def set_stage(optimizer: Optimizer, name: str) -> None:
+    """Start the stage `name` now. Naming the current stage changes nothing. Call it on every rank."""
+    optimizer, driver = driven(optimizer)
+    if not driver.run.stages:
+        raise Place("set_stage").error("the optimizer's config has no stages.")
+    require_stage(driver.run, name, Place("set_stage"))
+    driver.run.enter(optimizer, name)
+
+
+def current_stage(optimizer: Optimizer) -> str | None:
+    """The name of the stage that the next step belongs to, or None for a config without stages."""
+    position = driven(optimizer)[1].run.position
+    return position.stage if position else None
+
+
+def all_stages_trainable(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """Inside this block, every parameter that any stage trains requires a gradient.
+
+    DDP only ever averages the gradients of parameters that were trainable when it was made, so wrap
+    the model in here, with `find_unused_parameters=True`. A step in here still updates only what the
+    current stage trains.
+    """
+    optimizer, driver = driven(optimizer)
+    return driver.run.all_trainable(optimizer)
+
+
+def load_optimizer_state(optimizer: Optimizer, state_dict: Mapping[str, Any]) -> LoadReport:
+    """Load state by parameter name into an optimizer built from another config, whose settings win.
+
+    The report names the parameters whose state was `loaded`, those that start `fresh`, and those whose
+    saved state was `dropped`. A state that is incomplete, foreign or wrongly shaped raises
+    `ConfigError` and changes nothing.
+    """
+    optimizer, driver = driven(optimizer)
+    return driver.checkpointer.load_by_name(optimizer, state_dict)

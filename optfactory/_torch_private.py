@@ -1,0 +1,170 @@
+"""Every use of torch's internals. A new torch release is checked here, by `tests/test_torch_private.py`."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+F = TypeVar("F", bound=Callable[..., Any])
+Hooks = list[Callable[..., Any]]
+
+# Modules.
+
+NormWithStatistics = nn.modules.batchnorm._NormBase
+Convolution = nn.modules.conv._ConvNd
+
+
+def members(module: nn.Module) -> tuple[dict[str, nn.Parameter | None], dict[str, nn.Module | None]]:
+    """A module's own parameters and children. The public iterators are slow, and skip repeated members."""
+    return module._parameters, module._modules
+
+
+# Tensors.
+
+
+def has_lazy_values(tensor: Tensor) -> bool:
+    """Autograd may hand over zeros that have no memory, or a negation that is only a flag."""
+    return tensor._is_zerotensor() or tensor.is_neg()
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors have the classes, dtypes, devices, sizes and strides of these."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return check
+
+
+# torch.compile. The public decorator imports the compiler at once, which takes seconds.
+
+
+def never_compiled(function: F) -> F:
+    """`function`, and all that it calls, runs as it is under `torch.compile`."""
+    return _disable_dynamo(function)  # type: ignore[return-value, unused-ignore]
+
+
+def not_compiled_itself(function: F) -> F:
+    """`function` runs as it is under `torch.compile`, and what it calls is compiled."""
+    return _disable_dynamo(function, recursive=False)  # type: ignore[return-value, unused-ignore]
+
+
+# Optimizers.
+
+SCHEDULER_MARK = "_wrapped_by_lr_sched"
+"""A new scheduler looks for this on `optimizer.step`, after reading `initial_lr` and before setting `lr`."""
+
+
+def step_without_hooks(cls: type[Optimizer]) -> Callable[..., Any]:
+    """The class's `step`, without the wrapper in which torch runs hooks and the profiler."""
+    step: Any = cls.step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[no-any-return]
+
+
+def with_step_hooks(step: F) -> F:
+    return Optimizer.profile_hook_step(step)  # type: ignore[return-value]
+
+
+def add_hook_tables(optimizer: Optimizer) -> None:
+    """Give an optimizer the tables that `Optimizer.__init__` makes, if that has not run."""
+    for event in ("step", "state_dict", "load_state_dict"):
+        for when in ("pre", "post"):
+            vars(optimizer).setdefault(f"_optimizer_{event}_{when}_hooks", OrderedDict())
+
+
+@contextmanager
+def hooks_set_aside(
+    optimizer: Optimizer, event: Literal["state_dict", "load_state_dict"]
+) -> Iterator[tuple[Hooks, Hooks]]:
+    """The event's pre-hooks and post-hooks, for the caller to run. Inside the block torch sees none."""
+    attributes = vars(optimizer)
+    tables = {
+        key: attributes[key] for key in (f"_optimizer_{event}_{when}_hooks" for when in ("pre", "post"))
+    }
+    attributes.update({key: OrderedDict() for key in tables})
+    try:
+        before, after = (list(table.values()) for table in tables.values())
+        yield before, after
+    finally:
+        attributes.update(tables)
+
+
+# torch.distributed.checkpoint (DCP) does not announce itself, so it is recognised on the stack.
+
+
+def called_by_dcp() -> bool:
+    """Whether the caller is `get_optimizer_state_dict`, `set_optimizer_state_dict` or one of their kin."""
+    return any(_dcp_callers())
+
+
+def is_dcp_loading() -> bool:
+    return any(name in ("set_optimizer_state_dict", "set_state_dict") for name in _dcp_callers())
+
+
+def _dcp_callers() -> Iterator[str]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
+            yield frame.f_code.co_name
+        frame = frame.f_back
+
+
+# DDP and FSDP.
+
+
+def collective_device(ranks: dist.ProcessGroup | None) -> str:
+    """A device that the process group's back end serves."""
+    return dist.distributed_c10d._get_object_coll_device(ranks)
+
+
+def ddp_parameters(wrapper: DistributedDataParallel) -> Sequence[Tensor]:
+    """The parameters that the wrapper found, or none if its constructor failed."""
+    return wrapper._module_parameters if hasattr(wrapper, "reducer") else ()
+
+
+def ddp_averaged(wrapper: DistributedDataParallel) -> set[Tensor]:
+    """The parameters whose gradients it averages. For a moment this takes as much memory as they do."""
+    return {
+        param for bucket in wrapper.reducer._get_zeros_like_grad_buckets() for param in bucket.parameters()
+    }
+
+
+def ddp_detach(wrapper: DistributedDataParallel) -> None:
+    """Stop a wrapper that is being replaced from averaging gradients."""
+    wrapper._remove_autograd_hooks()
+
+
+def is_fsdp1_shard(param: Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def fsdp1_shapes(wrapper: nn.Module) -> dict[int, tuple[int, ...]]:
+    """The whole shapes, by `id`, of the parameters that an FSDP1 wrapper has turned into flat shards."""
+    flat = getattr(vars(wrapper).get("_handle"), "flat_param", None)
+    if flat is None or flat._params is None:
+        return {}
+    return {id(param): tuple(shape) for param, shape in zip(flat._params, flat._shapes, strict=True)}
+
+
+def refresh_fsdp2(model: nn.Module) -> None:
+    """Tell FSDP2 that `requires_grad` flags have changed."""
+    if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        return
+    for module in model.modules():
+        if isinstance(module, fsdp.FSDPModule):
+            # Flags reach the gathered copies at the next gather, and the root may still be gathered.
+            module.reshard()
+            # A unit notes its gradients' dtype at its first forward, and notes none if it is all frozen.
+            state: Any = module._get_fsdp_state()
+            units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+            for unit in filter(None, units):
+                unit._init_mp_dtypes()

@@ -1,1 +1,0 @@
-"""While training: stages, checkpoints and audits, added to any optimizer through torch's own hooks."""

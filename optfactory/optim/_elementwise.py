@@ -1,0 +1,148 @@
+"""The step of the optimizers whose update is one formula, applied to each element on its own."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from optfactory.optim import _kernels
+from optfactory.optim._arithmetic import Coefficients, Formula
+from optfactory.optim._base import BaseOptimizer, StateFields
+from optfactory.optim._batch import Batch, assemble, sort_by_key
+from optfactory.optim._kernels.reference import widen
+from optfactory.optim._metrics import Metrics
+from optfactory.optim._options import Group, State
+from optfactory.optim._shards import local_part
+
+
+class ElementwiseOptimizer(BaseOptimizer):
+    """Sorts the parameters into batches, and hands each to a kernel with its formula's coefficients.
+
+    A subclass names its formula, and works out the coefficients from a group and a *phase*: the one
+    number in which a group's parameters may differ in a step, such as their count of steps.
+    """
+
+    _takes_sparse: ClassVar[bool] = False
+
+    # What a subclass defines.
+
+    def _formula(self, group: Group) -> Formula:
+        raise NotImplementedError
+
+    def _coefficients(self, group: Group, phase: float) -> Coefficients:
+        raise NotImplementedError
+
+    def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
+        """What the last step multiplied by `lr`, as far as the moments that it left can tell."""
+        raise NotImplementedError
+
+    def _lr_scale(self, group: Group, state: State) -> float:
+        """The share of its group's rate at which a parameter took its last step."""
+        return 1.0
+
+    def _counts_steps(self, group: Group) -> bool:
+        """Whether the algorithm itself needs `state["step"]`."""
+        return False
+
+    def _phases(self, batches: list[Batch]) -> list[list[float]]:
+        """Each parameter's phase. Called once a step, after the step has been counted."""
+        return [
+            [state["step"] for state in batch.states]
+            if self._counts_steps(batch.group)
+            else [0] * len(batch.states)
+            for batch in batches
+        ]
+
+    # State.
+
+    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
+        moments = dict.fromkeys(self._formula(group).moments, _moment_dtype(group, dtype))
+        return (
+            {**moments, "step": int} if self._has_counter(group, (dtype, *moments.values())) else {**moments}
+        )
+
+    def _has_counter(self, group: Group, dtypes: tuple[torch.dtype, ...]) -> bool:
+        return self._counts_steps(group) or torch.bfloat16 in dtypes  # The count seeds the rounding.
+
+    # The step.
+
+    def _update(self) -> None:
+        self._apply([batch for group in self.param_groups for batch in self._gather(group)])
+
+    def _gather(self, group: Group) -> list[Batch]:
+        """The group's parameters that move in this step. Those that move for the first time get state."""
+        params, grads = [], []
+        for param in group["params"]:
+            if param.requires_grad and (grad := param.grad) is not None:
+                params.append(param)
+                grads.append(grad)
+        if not params:
+            return []
+        if self._takes_sparse:
+            grads = [grad if grad.layout is torch.strided else grad.to_dense() for grad in grads]
+        formula = self._formula(group)
+        states = [self.state.get(param) or self._complete_state(param, group) for param in params]
+        try:
+            whole = assemble(group, formula, params, grads, states)
+        except KeyError:  # The group has changed to a formula with more moments.
+            whole = assemble(group, formula, params, grads, [self._complete_state(p, group) for p in params])
+        whole.memory = _kernels.uniform_memory(self.backend, whole)
+        if whole.memory is None and any(grad.layout is not torch.strided for grad in grads):
+            raise RuntimeError(f"{type(self).__name__} does not support sparse gradients")
+        batches = sort_by_key(whole) if whole.memory is None else [whole]
+        recast = [batch for batch in batches if self._recast_state(batch)]
+        return self._gather(group) if recast else batches
+
+    def _recast_state(self, batch: Batch) -> bool:
+        """Have the moments follow a model that was cast, as they do in a load. Returns whether they had to."""
+        _, weight, *moments = batch.key.dtypes
+        will_be_refused = batch.irregularity and self.backend == "fused"
+        if will_be_refused or all(moment == _moment_dtype(batch.group, weight) for moment in moments):
+            return False
+        for param, state in zip(batch.params, batch.states, strict=True):
+            self.state[param] = self._adopt_state(state, param, batch.group)
+        return True
+
+    def _apply(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            _kernels.choose(self.backend, batch)  # A refusal must come before any change.
+        for batch in batches:
+            if self._has_counter(batch.group, batch.key.dtypes[1:]):
+                for state in batch.states:
+                    state["step"] = state.get("step", 0) + 1
+        jobs = []
+        for batch, phases in zip(batches, self._phases(batches), strict=True):
+            parts = [(phases[0], batch)] if len(set(phases)) == 1 else batch.split(phases)
+            jobs += [(part, self._coefficients(batch.group, phase)) for phase, part in parts]
+        _kernels.update(self.backend, jobs)
+
+    # Composer's OptimizerMonitor.
+
+    @torch.no_grad()
+    def report_per_parameter_metrics(self, param: Tensor, name: str, optimizer_metrics: Metrics) -> Metrics:
+        """Add the norms of a parameter, its gradient, its moment and its last update."""
+        group, state = self._group_of(param), self.state.get(param, {})
+        if group is None or param.grad is None or not state.keys() >= set(self._formula(group).moments):
+            return optimizer_metrics
+        tensors = (param.grad, param, *(state[key] for key in self._formula(group).moments))
+        grad, weight, *moments = widen([local_part(tensor, param) for tensor in tensors])
+        keep, lr = self._keep_and_lr(group, self._lr_scale(group, state))
+        update = lr * self._direction(group, state, grad * descent(group), *moments) + (1 - keep) * weight
+        measured = {"grad": grad, "param": weight, "update": update}
+        if moments:
+            measured["moment"] = moments[0]
+        for kind, tensor in measured.items():
+            optimizer_metrics[f"l2_norm/{kind}/{name}"] = torch.linalg.vector_norm(tensor)
+        return optimizer_metrics
+
+
+def descent(group: Group) -> float:
+    """The factor of the gradient: -1 under `maximize`."""
+    return -1.0 if group.get("maximize") else 1.0
+
+
+def _moment_dtype(group: Group, weight: torch.dtype) -> torch.dtype:
+    name = None if weight.is_complex else group["state_dtype"]
+    return getattr(torch, name) if name else weight

@@ -1,0 +1,73 @@
+"""The back ends that apply a formula to batches of tensors, and the choice among them."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from optfactory.optim._batch import Batch, Job, KernelKey, Memory
+from optfactory.optim._kernels import fused, layout
+from optfactory.optim._kernels.reference import Reference
+from optfactory.optim._options import Backend
+
+_Kernel = fused.Fused | Reference
+_REFERENCE = Reference()
+
+
+def update(backend: Backend, jobs: list[Job]) -> None:
+    for kernel, its_jobs in _calls(backend, jobs):
+        kernel.update(its_jobs)
+    for batch, _ in jobs:  # Autograd sees neither a kernel's writes nor those to a DTensor's shard.
+        torch.autograd.graph.increment_version(batch.params)
+
+
+def squared_norms(backend: Backend, jobs: list[Job]) -> dict[Tensor, float]:
+    """The sum of squares of the formula's measure, over this rank's part of each parameter."""
+    squares: dict[Tensor, float] = {}
+    for kernel, its_jobs in _calls(backend, jobs):
+        params = [param for batch, _ in its_jobs for param in batch.params]
+        squares.update(zip(params, kernel.squared_norms(its_jobs), strict=True))
+    return squares
+
+
+def _calls(backend: Backend, jobs: list[Job]) -> list[tuple[_Kernel, list[Job]]]:
+    """Jobs of one `KernelKey` go in one call, whatever their groups."""
+    calls: dict[tuple[_Kernel, KernelKey], list[Job]] = defaultdict(list)
+    for batch, coefficients in jobs:
+        calls[choose(backend, batch), batch.key].append((batch, coefficients))
+    return [(kernel, its_jobs) for (kernel, _), its_jobs in calls.items()]
+
+
+def uniform_memory(backend: Backend, batch: Batch) -> Memory | None:
+    """The batch's addresses, if a kernel will want them and can take the batch whole."""
+    return None if backend == "reference" or fused.unsupported(batch.key) else layout.locate(batch.columns)
+
+
+def choose(backend: Backend, batch: Batch) -> _Kernel:
+    """What takes `batch`. Raises if `backend` insists on a kernel and there is none, or if memory is missing."""
+    if backend == "reference":
+        return _REFERENCE
+    obstacle = batch.irregularity or fused.unsupported(batch.key)
+    if obstacle is None:
+        kernel = fused.load(batch.key)
+        if isinstance(kernel, fused.Fused):
+            batch.locate()  # Now, so that it raises before anything has moved.
+            return kernel
+        obstacle = kernel
+        if backend == "auto":
+            _warn_once(obstacle)
+    if backend == "fused":
+        raise RuntimeError(f"backend='fused' cannot take this step: {obstacle}. backend='auto' would go on.")
+    return _REFERENCE
+
+
+@functools.cache
+def _warn_once(failure: str) -> None:
+    message = (
+        f"optfactory falls back to its slower reference step: {failure}. backend='reference' chooses it."
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

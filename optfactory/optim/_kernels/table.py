@@ -1,0 +1,76 @@
+"""The table of addresses through which one kernel call reaches any number of tensors."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from optfactory.optim._batch import Job
+
+CHUNK = 1 << 16
+"""Tensors are cut into chunks of this many elements, which threads or thread blocks share out."""
+
+FIRST_CHUNK, SEED, SIZE, ADDRESSES = range(4)
+"""The table's fields. The addresses take one field for each column of a batch."""
+
+
+class Table(NamedTuple):
+    fields: NDArray[np.int64]
+    """Indexed by field, then by parameter."""
+    coefficients: NDArray[np.float32]
+    """Indexed by parameter, then by coefficient."""
+    chunks: int
+
+    @classmethod
+    def of(cls, jobs: list[Job]) -> Table:
+        batches, coefficients = zip(*jobs, strict=True)
+        counts = [len(batch.params) for batch in batches]
+        fields = np.zeros((ADDRESSES + len(batches[0].columns), sum(counts)), np.int64)
+        np.concatenate([batch.locate() for batch in batches], axis=1, out=fields[SIZE:])
+        if batches[0].key.stochastic:
+            fields[SEED] = np.concatenate([batch.seeds() for batch in batches])
+        return cls._numbered(fields, np.array(coefficients, np.float32).repeat(counts, axis=0))
+
+    @classmethod
+    def _numbered(cls, fields: NDArray[np.int64], coefficients: NDArray[np.float32]) -> Table:
+        fields[FIRST_CHUNK], chunks = _first_chunks(fields[SIZE].tobytes())
+        return cls(fields, coefficients, chunks)
+
+    def without_races(self, itemsize: int) -> list[Table]:
+        """The table in parts to run one after another: weights that share memory must take turns."""
+        sharing = _sharing(self.fields[ADDRESSES + 1].tobytes(), self.fields[SIZE].tobytes(), itemsize)
+        if not sharing:
+            return [self]
+        others = sorted(set(range(len(self.coefficients))) - set(sharing))
+        parts = filter(None, [others, *([row] for row in sharing)])
+        return [self._numbered(self.fields.take(rows, axis=1), self.coefficients[rows]) for rows in parts]
+
+    def add_up(self, of_chunks: NDArray[np.float32]) -> list[float]:
+        """Turn a sum for each chunk into a sum for each parameter."""
+        rows = len(self.coefficients)
+        owners = np.repeat(np.arange(rows), np.diff(self.fields[FIRST_CHUNK], append=self.chunks))
+        sums: list[float] = np.bincount(owners, of_chunks, rows).tolist()
+        return sums
+
+
+# The weights' sizes and addresses seldom change from step to step, so these two take fields as bytes.
+
+
+@functools.lru_cache(maxsize=64)
+def _first_chunks(sizes: bytes) -> tuple[NDArray[np.int64], int]:
+    """Each parameter's first chunk, and the number of chunks."""
+    counts = (np.frombuffer(sizes, np.int64) + CHUNK - 1) // CHUNK
+    return counts.cumsum() - counts, int(counts.sum())
+
+
+@functools.lru_cache(maxsize=64)
+def _sharing(addresses: bytes, sizes: bytes, itemsize: int) -> list[int]:
+    """The rows whose memory overlaps another's, in order."""
+    order = np.frombuffer(addresses, np.int64).argsort()
+    starts = np.frombuffer(addresses, np.int64)[order]
+    ends = starts + np.frombuffer(sizes, np.int64)[order] * itemsize
+    reaches_on = np.maximum.accumulate(ends)[:-1] > starts[1:]
+    return sorted({*order[:-1][reaches_on].tolist(), *order[1:][reaches_on].tolist()})

@@ -1,0 +1,152 @@
+"""Each use of torch's internals does what we rely on it for, and no other module has one."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+from optfactory import _torch_private as private
+from tests.ranks import run_on_ranks
+
+
+def new_sgd(model=None):
+    return torch.optim.SGD((model or nn.Linear(2, 2)).parameters(), momentum=0.5)
+
+
+def test_no_other_module_imports_a_private_part_of_torch():
+    found = [
+        f"{path.name}: {text}"
+        for path in Path(private.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Attribute | ast.ImportFrom) and path.name != "_torch_private.py"
+        for text in [ast.unparse(node).removeprefix("from ")]
+        if text.startswith(("torch.", "nn.", "dist.")) and "._" in text.replace(".__", "")
+    ]
+    assert found == []
+
+
+def test_the_base_classes_cover_their_families():
+    assert all(
+        issubclass(cls, private.NormWithStatistics)
+        for cls in (nn.BatchNorm2d, nn.InstanceNorm1d, nn.SyncBatchNorm)
+    )
+    assert all(issubclass(cls, private.Convolution) for cls in (nn.Conv1d, nn.ConvTranspose3d, nn.LazyConv2d))
+
+
+def test_members_keep_repeats_and_gaps():
+    layer = nn.Linear(1, 1, bias=False)
+    assert private.members(layer) == ({"weight": layer.weight, "bias": None}, {})
+    assert private.members(nn.Sequential(layer, layer)) == ({}, {"0": layer, "1": layer})
+
+
+def test_lazy_values():
+    tensors = torch.ones(2), torch._efficientzerotensor(2), torch.ones(2)._neg_view()
+    assert list(map(private.has_lazy_values, tensors)) == [False, True, True]
+
+
+def test_the_layout_check():
+    check, like = private.layout_check([torch.ones(2, 2)]), torch.zeros(2, 2)
+    assert [check(tensor) for tensor in (like, like.t(), like.double(), like[:1])] == [
+        True,
+        False,
+        False,
+        False,
+    ]
+
+
+def test_what_is_kept_from_the_compiler():
+    def inner(x):
+        return x + torch.compiler.is_compiling()
+
+    def outer(x):
+        return inner(x), torch.compiler.is_compiling()
+
+    def run(function):
+        torch.compiler.reset()
+        value, flag = torch.compile(lambda x: function(x), backend="eager")(torch.zeros(()))
+        return value.item(), flag
+
+    assert run(outer) == (1, True)
+    assert run(private.never_compiled(outer)) == (0, False)
+    assert run(private.not_compiled_itself(lambda x: (inner(x), None))) == (1, None)
+
+
+def test_step_hooks_can_be_taken_off_and_put_on():
+    optimizer, calls = new_sgd(), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("hook"))
+    private.step_without_hooks(torch.optim.SGD)(optimizer)
+    private.with_step_hooks(lambda _: calls.append("step"))(optimizer)
+    assert calls == ["hook", "step"]
+
+
+def test_the_hook_tables_are_all_that_torch_makes():
+    empty = object.__new__(torch.optim.SGD)
+    private.add_hook_tables(empty)
+    assert vars(empty).keys() == {key for key in vars(new_sgd()) if key.endswith("_hooks")}
+
+
+def test_hooks_that_are_set_aside_do_not_fire_and_come_back():
+    optimizer, calls = new_sgd(), []
+    optimizer.register_state_dict_pre_hook(calls.append)
+    with private.hooks_set_aside(optimizer, "state_dict") as hooks:
+        optimizer.state_dict()
+    assert (hooks, calls) == (([calls.append], []), [])
+    optimizer.state_dict()
+    assert calls == [optimizer]
+
+
+def test_a_scheduler_looks_for_its_mark_between_reading_and_setting_the_rates():
+    source = inspect.getsource(torch.optim.lr_scheduler.LRScheduler.__init__)
+    assert (
+        source.index("self.base_lrs")
+        < source.index(f'hasattr(opt.step, "{private.SCHEDULER_MARK}")')
+        < source.index("_initial_step()")
+    )
+
+
+def test_dcp_is_recognised():
+    model, seen = nn.Linear(2, 2), []
+    optimizer = new_sgd(model)
+    optimizer.register_state_dict_pre_hook(
+        lambda _: seen.append((private.called_by_dcp(), private.is_dcp_loading()))
+    )
+    optimizer.register_load_state_dict_post_hook(
+        lambda _: seen.append((private.called_by_dcp(), private.is_dcp_loading()))
+    )
+    optimizer.state_dict()
+    set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+    assert seen == [(False, False), (True, False), (True, True)]
+
+
+def parallel_facts():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+    model = nn.Linear(2, 2)
+    model.bias.requires_grad_(False)
+    ddp = nn.parallel.DistributedDataParallel(model)
+    facts = [len(private.ddp_parameters(ddp)), private.ddp_averaged(ddp) == {model.weight}]
+    private.ddp_detach(ddp)
+    ddp(torch.full((2,), float(dist.get_rank()))).sum().backward()
+    facts.append(model.weight.grad[0, 0].item() == dist.get_rank())
+
+    first = FullyShardedDataParallel(nn.Linear(2, 3), use_orig_params=True, device_id=torch.device("cpu"))
+    facts += [
+        sorted(private.fsdp1_shapes(first).values()),
+        [*map(private.is_fsdp1_shard, first.parameters())],
+    ]
+
+    second = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=False)
+    second(torch.ones(2))
+    private.refresh_fsdp2(second)
+    return [*facts, type(second.weight).__name__, private.collective_device(None)]
+
+
+def test_ddp_and_fsdp():
+    assert (
+        run_on_ranks(parallel_facts) == [[2, True, True, [(3,), (3, 2)], [True, True], "DTensor", "cpu"]] * 2
+    )
