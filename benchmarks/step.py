@@ -1,4 +1,4 @@
-"""Time one optimizer step against the peers, and hold the ratios against their targets.
+"""Time one optimizer step against the peers.
 
     python -m benchmarks.step [--chart docs/images/step.png]
 
@@ -62,7 +62,7 @@ def contenders(params: list[nn.Parameter]) -> dict[str, Step]:
 
 
 def compiled_lion(params: list[nn.Parameter], one_graph: bool) -> Step:
-    """The rule under torch.compile at its best: with constant options, and no optimizer around it."""
+    """The formula under torch.compile at its best: with constant options, and no optimizer around it."""
     rows = [(param.detach(), param.grad, torch.zeros_like(param)) for param in params]
 
     def rule(weight: Tensor, grad: Tensor, moment: Tensor) -> None:
@@ -121,14 +121,14 @@ def measure(shapes: list[tuple[int, ...]], seconds: float, device: torch.device)
 def ratios(times: Times, memory: float) -> dict[str, str]:
     eager = min(seconds for name, seconds in times.items() if name.startswith(EAGER))
     return {
-        "LionW against the fastest eager Lion | 3x, 5x": f"{eager / times[LION]:.2f}x",
-        "LionW against torch.compile, a call a tensor | 1.5x, 5x": f"{times[COMPILED_EACH] / times[LION]:.2f}x",
-        "LionW against torch.compile, one graph | 1.5x, 5x": f"{times[COMPILED_ALL] / times[LION]:.2f}x",
-        "AdamW against torch's fused AdamW | 1.0x, 2x": f"{times[TORCH_ADAM] / times[ADAM]:.2f}x",
-        "The same with bfloat16 state | above 1x": f"{times[TORCH_ADAM] / times[ADAM_BF16]:.2f}x",
+        "LionW against the fastest eager Lion": f"{eager / times[LION]:.2f}x",
+        "LionW against torch.compile, a call a tensor": f"{times[COMPILED_EACH] / times[LION]:.2f}x",
+        "LionW against torch.compile, one graph": f"{times[COMPILED_ALL] / times[LION]:.2f}x",
+        "AdamW against torch's fused AdamW": f"{times[TORCH_ADAM] / times[ADAM]:.2f}x",
+        "The same with bfloat16 state": f"{times[TORCH_ADAM] / times[ADAM_BF16]:.2f}x",
         # An element costs LionW three reads and two writes, and add_ two reads and one write.
-        "LionW's bytes a second, against add_ | 90% on GPT-2": f"{5 / times[LION] / (3 / times[ADD]):.0%}",
-        "Memory beyond the state | under 1% on GPT-2": f"{memory:.3%}",
+        "LionW's bytes a second, against add_": f"{5 / times[LION] / (3 / times[ADD]):.0%}",
+        "Memory beyond the state": f"{memory:.3%}",
     }
 
 
@@ -176,7 +176,7 @@ def main() -> None:
     print_table(
         "Median ms", {name: {k: f"{s * 1e3:.1f}" for k, s in of.items()} for name, of in times.items()}
     )
-    print_table("Ratio | Target", {name: ratios(*result) for name, result in results.items()})
+    print_table("Ratio", {name: ratios(*result) for name, result in results.items()})
     if args.chart:
         draw(times, title, args.chart)
 

@@ -1,5 +1,5 @@
 # Layer-wise decay for BERT, ViT and their kin: the nearer the input, the lower the rate.
-# The scales are folded into each group's lr, so any scheduler keeps them.
+# The scales are folded into each group's lr, so use a scheduler without an absolute floor (eta_min, min_lr).
 optimizer:
   name: adamw
   lr: 5e-5
