@@ -21,7 +21,7 @@ import optimi
 import torch
 from torch import Tensor, nn
 
-from optfactory import optim
+from optfactory import build_optimizer, optim
 from tests.oracle import oracle_optimizer
 
 Step = Callable[[], object]
@@ -37,6 +37,7 @@ OPTIONS = {"lr": 1e-4, "weight_decay": 1e-5}
 LION, ADAM, ADAM_BF16 = "optfactory LionW", "optfactory AdamW", "optfactory AdamW, bfloat16 state"
 COMPILED_EACH, COMPILED_ALL = "compiled LionW, a call a tensor", "compiled LionW, one graph"
 TORCH_ADAM, ADD = "torch AdamW(fused=True)", "Tensor.add_"
+RECIPE, TORCH_RECIPE = "optfactory AdamW, clip and schedule", "clip_grad_norm_, fused AdamW, LambdaLR"
 EAGER = "eager Lion: "
 
 
@@ -54,11 +55,31 @@ def contenders(params: list[nn.Parameter]) -> dict[str, Step]:
         ADAM: optim.DecoupledAdamW(params, **OPTIONS, backend="fused").step,
         ADAM_BF16: optim.DecoupledAdamW(params, **OPTIONS, state_dtype="bfloat16", backend="fused").step,
         TORCH_ADAM: torch.optim.AdamW(params, **OPTIONS, fused=True).step,
+        RECIPE: our_recipe(params),
+        TORCH_RECIPE: torchs_recipe(params),
         ADD: lambda: total.add_(addend),
     }
     if any(importlib.metadata.distributions(name="llm-foundry")):
         steps[EAGER + "llm-foundry"] = oracle_optimizer("decoupled_lionw")(params, **OPTIONS).step
     return steps
+
+
+def our_recipe(params: list[nn.Parameter]) -> Step:
+    keys = {"schedule": "cosine", "total_steps": 10**6, "clip_grad_norm": 1.0, "backend": "fused"}
+    return build_optimizer(nn.ParameterList(params), {"name": "decoupled_adamw", **OPTIONS, **keys}).step
+
+
+def torchs_recipe(params: list[nn.Parameter]) -> Step:
+    optimizer = torch.optim.AdamW(params, **OPTIONS, fused=True)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / 10**6)
+
+    def step() -> None:
+        # It multiplies the gradients whatever their norm, so this limit times the same work and spoils no one's.
+        nn.utils.clip_grad_norm_(params, 1e9, foreach=True)
+        optimizer.step()
+        scheduler.step()
+
+    return step
 
 
 def compiled_lion(params: list[nn.Parameter], one_graph: bool) -> Step:
@@ -126,6 +147,7 @@ def ratios(times: Times, memory: float) -> dict[str, str]:
         "LionW against torch.compile, one graph": f"{times[COMPILED_ALL] / times[LION]:.2f}x",
         "AdamW against torch's fused AdamW": f"{times[TORCH_ADAM] / times[ADAM]:.2f}x",
         "The same with bfloat16 state": f"{times[TORCH_ADAM] / times[ADAM_BF16]:.2f}x",
+        "Clip, schedule and AdamW against torch's three": f"{times[TORCH_RECIPE] / times[RECIPE]:.2f}x",
         # An element costs LionW three reads and two writes, and add_ two reads and one write.
         "LionW's bytes a second, against add_": f"{5 / times[LION] / (3 / times[ADD]):.0%}",
         "Memory beyond the state": f"{memory:.3%}",
@@ -142,7 +164,7 @@ def print_table(heading: str, columns: dict[str, dict[str, str]]) -> None:
 def draw(times: dict[str, Times], title: str, path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     (panels,) = figure.subplots(1, len(times), sharey=True, squeeze=False)
     for panel, (workload, of_steps) in zip(panels, times.items(), strict=True):
         colours = ["#1f6fb2" if name.startswith("optfactory") else "#b4b8bd" for name in of_steps]

@@ -18,6 +18,7 @@ import optfactory
 from examples.tiny_model import TinyLM
 
 LENGTH, BATCH = 64, 8
+BLOCKS = " \u2581\u2582\u2583\u2584\u2585\u2586\u2587\u2588"
 
 
 def load(name: str | None) -> tuple[nn.Module, Tensor]:
@@ -47,6 +48,18 @@ def evaluate(model: nn.Module, rows: Tensor) -> float:
     return loss
 
 
+def chart(label: str, values: list[float], rows: int = 4) -> str:
+    """The values from left to right, as columns of blocks."""
+    columns = torch.stack([part.mean() for part in torch.tensor(values).tensor_split(min(len(values), 60))])
+    low, high = columns.nan_to_num().aminmax()
+    heights = (1 + (columns - low) / (high - low) * (8 * rows - 1)).nan_to_num(1).round().long()
+    notes = {rows - 1: f"{label} {high:.3g}", 0: f"{low:.3g}"}
+    return "\n".join(
+        f"{notes.get(row, ''):>14} " + "".join(BLOCKS[level] for level in (heights - 8 * row).clamp(0, 8))
+        for row in reversed(range(rows))
+    )
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--config", default="yamls/demo.yaml")
@@ -59,23 +72,27 @@ def main(argv: list[str] | None = None) -> int:
     model, rows = load(args.model)
     held_out, rows = rows[: 4 * BATCH], rows[4 * BATCH :]
     console = Console(highlight=False)
-    console.print(optfactory.plan_optimizer(model, args.config), "")
-    optimizer = optfactory.build_optimizer(model, args.config)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    frozen = [(param, param.clone()) for param in model.parameters() if not param.requires_grad]
+    console.print(optfactory.plan_optimizer(model, args.config, total_steps=steps), "")
+    optimizer = optfactory.build_optimizer(model, args.config, total_steps=steps)
+    with optfactory.all_stages_trainable(optimizer):
+        frozen = [(param, param.clone()) for param in model.parameters() if not param.requires_grad]
 
-    before = evaluate(model, held_out)
+    before, losses, rates = evaluate(model, held_out), [], []
     with Progress(*Progress.get_default_columns(), TextColumn("{task.fields[loss]}"), console=console) as bar:
         task = bar.add_task("Training", total=steps, loss="")
         for _ in range(steps):
             loss = loss_of(model, rows[torch.randint(len(rows), (BATCH,))])
             loss.backward()
+            losses.append(loss.item())
+            rates.append(max(float(group["lr"]) for group in optimizer.param_groups))
             optimizer.step()
             optimizer.zero_grad()
-            scheduler.step()
             bar.update(task, advance=1, loss=f"loss {loss.item():.3f}")
     after = evaluate(model, held_out)
 
+    console.print(chart("loss", losses), chart("rate", rates), sep="\n")
+    if stats := optfactory.step_stats(optimizer):
+        console.print("Last measured:", *(f"{key}={stats[key]:.3g}" for key in stats if "/" not in key))
     unchanged = sum(torch.equal(param, copy) for param, copy in frozen)
     console.print(f"Held-out loss: {before:.3f} -> {after:.3f} in {steps} steps")
     console.print(f"Frozen tensors that are bit-identical: {unchanged} of {len(frozen)}")

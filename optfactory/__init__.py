@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         current_stage,
         load_optimizer_state,
         set_stage,
+        step_stats,
     )
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "plan_optimizer",
     "register_optimizer",
     "set_stage",
+    "step_stats",
 ]
 
 _HOMES = ("_api", "_algorithms.registry", "_step.api")

@@ -22,9 +22,12 @@ from optfactory._problems import Place, Problems, quoted, warn
 from optfactory._source.interpolation import Cursor, Resolver
 from optfactory._source.layering import load_block
 from optfactory._source.nodes import Node, from_python
+from optfactory._spec import values
+from optfactory._spec.durations import RunLength
 from optfactory._spec.keys import known_keys, plain_scalar
 from optfactory._spec.parse import parse_block
 from optfactory._spec.selectors import SELECTORS
+from optfactory._spec.timing import LengthSource
 from optfactory._step.build import build
 from optfactory.optim._groups import set_trainable
 from optfactory.optim._shards import is_distributed
@@ -42,16 +45,26 @@ def build_optimizer(
     optimizer_config: Mapping[Any, Any] | None = None,
     *,
     name: str | None = None,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
 ) -> Optimizer:
     """Freeze what the config says, and return an optimizer over the model's parameters in their groups.
 
     `cfg` is a dict, a `DictConfig` or a YAML file's path: the optimizer block, or a training config that
     holds it. llm-foundry's call, `build_optimizer(model, name, optimizer_config)`, works too.
+    `total_steps` and `steps_per_epoch` stand in for the block's keys of those names, and win over them.
 
     Raises one `ConfigError` that lists every problem, and then leaves the model as it was.
     """
     problems = Problems()
-    decisions, params = _decide(model, _block_of(cfg, optimizer_config, name, problems), problems)
+    block = block_of(cfg, optimizer_config, name, problems)
+    return build_block(model, block, problems, _keywords(total_steps, steps_per_epoch))[0]
+
+
+def build_block(
+    model: nn.Module, block: Node, problems: Problems, length: LengthSource
+) -> tuple[Optimizer, Decisions]:
+    decisions, params = _decide(model, block, problems, length)
     for warning in decisions.warnings:
         warn(warning)
     optimizer = build(decisions, model, params)
@@ -59,7 +72,7 @@ def build_optimizer(
     if is_first_rank and _logger.isEnabledFor(logging.INFO):
         for line in log_lines(decisions):
             _logger.info("%s", line)
-    return optimizer
+    return optimizer, decisions
 
 
 def plan_optimizer(
@@ -68,17 +81,24 @@ def plan_optimizer(
     optimizer_config: Mapping[Any, Any] | None = None,
     *,
     name: str | None = None,
+    total_steps: int | None = None,
+    steps_per_epoch: int | None = None,
 ) -> Plan:
     """What `build_optimizer` would decide. It touches nothing, and works on the meta device.
 
     Errors are raised as in a build. Warnings are not issued: they are in `Plan.warnings`.
     """
     problems = Problems()
-    return plan_block(model, _block_of(cfg, optimizer_config, name, problems), problems)
+    return plan_block(
+        model,
+        block_of(cfg, optimizer_config, name, problems),
+        problems,
+        _keywords(total_steps, steps_per_epoch),
+    )
 
 
-def plan_block(model: nn.Module, block: Node, problems: Problems) -> Plan:
-    return Plan(_decide(model, block, problems)[0])
+def plan_block(model: nn.Module, block: Node, problems: Problems, length: LengthSource | None = None) -> Plan:
+    return Plan(_decide(model, block, problems, length)[0])
 
 
 def load_config(*paths: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -115,13 +135,15 @@ def freeze(model: nn.Module, selector: Any) -> list[str]:
     return names
 
 
-def _decide(model: nn.Module, block: Node, problems: Problems) -> tuple[Decisions, list[nn.Parameter]]:
-    spec = parse_block(block, find_algorithm, problems)
+def _decide(
+    model: nn.Module, block: Node, problems: Problems, length: LengthSource | None
+) -> tuple[Decisions, list[nn.Parameter]]:
+    spec = parse_block(block, find_algorithm, problems, length)
     inventory, params = take_inventory(_checked(model))
     return decide(spec, inventory, problems), params
 
 
-def _block_of(cfg: Any, optimizer_config: Any, name: Any, problems: Problems) -> Node:
+def block_of(cfg: Any, optimizer_config: Any, name: Any, problems: Problems) -> Node:
     if optimizer_config is None and name is None:
         if cfg is None:
             raise TypeError("Give a config, or an optimizer's name and its optimizer_config.")
@@ -143,6 +165,13 @@ def _block_of(cfg: Any, optimizer_config: Any, name: Any, problems: Problems) ->
             written.place, f"the config says {written.describe()}, but the call says {quoted(name)}."
         )
     return block.holding(block.read() | {"name": Node(name, Place("name"))})
+
+
+def _keywords(total_steps: Any, steps_per_epoch: Any) -> LengthSource:
+    given = {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch}
+    count = values.optional(values.number(1, whole=True))
+    length = RunLength(*(count.read(from_python(value).at(Place(key))) for key, value in given.items()))
+    return LengthSource(lambda: length)
 
 
 def _checked(model: Any) -> nn.Module:

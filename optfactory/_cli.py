@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from optfactory._problems import ConfigError, Place, Problems, count
 
 if TYPE_CHECKING:
+    from optfactory._explain.plan import Plan
     from optfactory._spec.algorithm import Algorithm
 
 
@@ -59,6 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     explain.add_argument("--params", action="store_true", help="show which rules won and lost each parameter")
     explain.add_argument("--json", action="store_true", help="print the whole plan as JSON")
+    explain.add_argument(
+        "--plot", metavar="FILE", help="save the rates over the run as a picture (needs matplotlib)"
+    )
     explain.add_argument("--strict", action="store_true", help="exit with 1 if there are warnings")
     explain.add_argument("--trust-remote-code", action="store_true", help="let a hub model run its own code")
     explain.set_defaults(run=_explain)
@@ -92,6 +96,8 @@ def _explain(args: argparse.Namespace) -> int:
 
     with redirect_stdout(sys.stderr):  # What a model prints must not end up in the JSON.
         plan = plan_block(load_model(args.model, trust_remote_code=args.trust_remote_code), block, problems)
+    if args.plot:
+        _save_plot(plan, args.plot)
     if args.json:
         print(json.dumps(plan.to_dict(), indent=2))
     else:
@@ -99,6 +105,21 @@ def _explain(args: argparse.Namespace) -> int:
     if args.strict and plan.warnings:
         raise ConfigError(f"--strict: the plan has {count(len(plan.warnings), 'warning')}.")
     return 0
+
+
+def _save_plot(plan: Plan, path: str) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise Place("--plot").error("this needs matplotlib.", "Install optfactory[plot].") from None
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    plan._plot_rates(figure.subplots())
+    try:
+        figure.savefig(path, dpi=120)
+    except (OSError, ValueError) as error:
+        raise Place("--plot").error(
+            f"{path} cannot be written: {getattr(error, 'strerror', None) or error}."
+        ) from None
 
 
 def _is_override(word: str) -> bool:

@@ -21,13 +21,13 @@ if TYPE_CHECKING:
 
 def _restore_driver(saved: dict[str, Any]) -> Driver:
     from optfactory._algorithms.factory import OptimizerFactory
-    from optfactory._checkpoint.format import Position
+    from optfactory._plan.timeline import Position, Timeline
     from optfactory._step.driver import Driver
-    from optfactory._step.run import Run, Stage
+    from optfactory._step.run import Run
 
     rebuilt: dict[str, Any] = {
         "factories": {name: OptimizerFactory(*parts) for name, parts in saved["factories"].items()},
-        "stages": {name: Stage(**stage) for name, stage in saved["stages"].items()},
+        "timeline": Timeline.from_plain(saved["timeline"]),
         "position": saved["position"] and Position(*saved["position"]),
     }
     return Driver(Run(**saved | rebuilt))
@@ -56,13 +56,14 @@ class _Supervisor(SimpleNamespace):
         options = {name: {"lr": rate} for name, rate in audit._rates.items()}
         for name in audit._watches_decay & options.keys():
             options[name]["initial_lr"] = options[name]["lr"]
+        plain_stages = {
+            name: {key: getattr(stage, key) for key in ("steps", "warmup_steps", "trainable")}
+            for name, stage in (stages._stages.items() if stages else ())
+        }
         saved = {
             "factories": {name: (maker.cls, maker.arguments) for name, maker in self._makers.items()},
             "planned_options": options,
-            "stages": {
-                name: {key: getattr(stage, key) for key in ("steps", "warmup_steps", "trainable")}
-                for name, stage in (stages._stages.items() if stages else ())
-            },
+            "timeline": {"stages": plain_stages},
             "never_trained": self._never_trained,
             "changes_flags": audit._changes_flags,
             "position": stages and stages.position,

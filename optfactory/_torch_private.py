@@ -38,6 +38,15 @@ def has_lazy_values(tensor: Tensor) -> bool:
     return tensor._is_zerotensor() or tensor.is_neg()
 
 
+def each_norm(tensors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """On a GPU this and `multiply_each` take many tensors in one launch."""
+    return tuple(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def multiply_each(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """A quick test that other tensors have the classes, dtypes, devices, sizes and strides of these."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
@@ -83,7 +92,7 @@ def add_hook_tables(optimizer: Optimizer) -> None:
 
 @contextmanager
 def hooks_set_aside(
-    optimizer: Optimizer, event: Literal["state_dict", "load_state_dict"]
+    optimizer: Optimizer, event: Literal["step", "state_dict", "load_state_dict"]
 ) -> Iterator[tuple[Hooks, Hooks]]:
     """The event's pre-hooks and post-hooks, for the caller to run. Inside the block torch sees none."""
     attributes = vars(optimizer)

@@ -19,6 +19,8 @@ __all__ = ["assert_groups", "assert_plan_snapshot"]
 
 _FORMAT = "optfactory plan snapshot"
 _VERSION = 1
+_UNSET = {"schedule": None, "lr_scale": 1.0, "unfreeze_every": None}
+"""Keys of groups and stages that a snapshot holds only where they are set."""
 _UPDATE_VARIABLE = "OPTFACTORY_UPDATE_SNAPSHOTS"
 _TO_UPDATE = f"To accept this plan, run the test once with {_UPDATE_VARIABLE}=1."
 
@@ -52,7 +54,7 @@ def assert_groups(model: nn.Module, cfg: Config, expected: Mapping[str, str | No
 
 
 def assert_plan_snapshot(plan: Plan, path: str | os.PathLike[str], *, update: bool = False) -> None:
-    """Compare a plan with the JSON snapshot at `path`: groups, options, what is frozen, and stages.
+    """Compare a plan with the JSON snapshot at `path`: groups, options, what is frozen, stages and recipe.
 
     With `update`, or with OPTFACTORY_UPDATE_SNAPSHOTS=1 set, the snapshot is written instead. A missing
     snapshot is written too, except where the variable CI is set: there it fails, as it checks nothing.
@@ -76,10 +78,12 @@ def _snapshot(plan: Plan) -> dict[str, Any]:
         "format": _FORMAT,
         "version": _VERSION,
         "groups": [
-            {key: g[key] for key in ("name", "optimizer", "options", "param_names")} for g in whole["groups"]
+            {key: g[key] for key in ("name", "optimizer", "options", "param_names", "schedule") if key in g}
+            for g in whole["groups"]
         ],
         "frozen": whole["frozen"],
         "stages": whole["stages"],
+        **{key: whole[key] for key in ("recipe",) if key in whole},
     }
 
 
@@ -98,12 +102,16 @@ def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[s
     moves = [(name, (before.get(name, "absent"), after.get(name, "absent"))) for name in before | after]
     for name, (old, new) in fold((name, move) for name, move in moves if move[0] != move[1]):
         yield f"{name}: {old} -> {new}"
+    recipes = [plan.get("recipe", {}) for plan in (saved, current)]
+    for key in recipes[0] | recipes[1]:
+        if recipes[0].get(key) != recipes[1].get(key):
+            yield f"{key}: {recipes[0].get(key)} -> {recipes[1].get(key)}"
     for what, listed in (("group", "param_names"), ("stage", "trainable")):
         olds, news = ({item["name"]: item for item in plan[f"{what}s"]} for plan in (saved, current))
         if list(olds) != list(news):
             yield f"{what}s: {', '.join(olds) or 'none'} -> {', '.join(news) or 'none'}"
         for name in (name for name in olds if name in news):
-            was, now = (item | item.get("options", {}) for item in (olds[name], news[name]))
+            was, now = (_UNSET | item | item.get("options", {}) for item in (olds[name], news[name]))
             # Options that only one side has come and go with torch's releases.
             for key in (key for key in was if key in now and key not in ("options", listed)):
                 if was[key] != now[key]:

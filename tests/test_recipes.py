@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from examples import demo
-from optfactory import ConfigError, build_optimizer, current_stage, load_config, plan_optimizer
+from optfactory import ConfigError, build_optimizer, current_stage, load_config, plan_optimizer, step_stats
 from optfactory._cli import main
 from optfactory.testing import assert_groups
 from tests.models import Decoder, fill_gradients, frozen_names, moved, weights
@@ -198,3 +198,27 @@ def test_muon():
     assert train(model, optimizer, 2) == names(".", model)
     under_muon = {name for name, p in model.named_parameters() if "momentum_buffer" in optimizer.state[p]}
     assert under_muon == names("_proj", model)
+
+
+def test_pretraining_warms_up_holds_and_decays():
+    model, rates = llama(), []
+    optimizer = build_optimizer(model, RECIPES / "pretrain.yaml", total_steps=250)
+    first = model(input_ids=TOKENS, labels=TOKENS).loss
+    for _ in range(250):
+        rates.append(optimizer.param_groups[0]["lr"])
+        train(model, optimizer, 1)
+    assert [rates[0], rates[199], rates[225], rates[-1]] == pytest.approx([1.5e-6, 3e-4, 3e-4, 3e-4 * 0.136])
+    assert model(input_ids=TOKENS, labels=TOKENS).loss < 0.8 * first
+    assert step_stats(optimizer)["step"] == 250
+
+
+def test_probe_then_tune():
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**SMALL, vocab_size=32))
+    optimizer = build_optimizer(model, RECIPES / "probe_then_tune.yaml", total_steps=100)
+    batch = {"input_ids": TOKENS, "labels": torch.tensor([0, 1])}
+    assert train(model, optimizer, 10, **batch) == names("^classifier", model)
+    joined = [frozen_names(model)]
+    for _ in range(2):
+        train(model, optimizer, 1, **batch)
+        joined.append(frozen_names(model))
+    assert joined == [names(r"embeddings|layer\.0", model), names("embeddings", model), set()]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optfactory._algorithms.arguments import read_arguments
 from optfactory._torch_private import step_without_hooks
 from optfactory.optim._base import BaseOptimizer, has_known_state
 from optfactory.optim._options import Group, State
@@ -41,6 +43,10 @@ class OptimizerFactory:
     def has_known_state(self) -> bool:
         return has_known_state(self.cls)
 
+    @cached_property
+    def argument_names(self) -> Collection[str]:
+        return read_arguments(self.cls)[0].keys()
+
     def scratch(self, *groups: tuple[Mapping[str, Any], Tensor]) -> Optimizer:
         """A throwaway optimizer with a group for each tensor. It gets copies of the options, to do with as it likes."""
         made = [
@@ -56,33 +62,48 @@ class OptimizerFactory:
         return self._stepped(self.scratch(*groups))
 
     def takes_several_rates(self, options: Mapping[str, Any], in_a_new_group: bool = False) -> bool:
-        """False for a class that steps two groups at one rate but not at two, as Prodigy does.
+        """False for a class that refuses a second group's own rate or ignores it, as those like Prodigy do.
 
         With `in_a_new_group`, also for one that needs just the groups that it was made with, as AdaBound does.
         """
 
-        def steps(changed: bool) -> bool:
+        def last_weight(factor: float, is_added: bool) -> Tensor | None:
             with suppress(Exception):
-                optimizer = self.scratch(*[(options, small_tensor(2).requires_grad_()) for _ in range(2)])
+                optimizer = self.scratch(
+                    *[(options, small_tensor(2).double().requires_grad_()) for _ in range(2)]
+                )
                 groups = optimizer.param_groups
-                if changed and in_a_new_group:
-                    groups.append(copy.deepcopy(groups[-1]))
-                if changed:
-                    groups[-1]["lr"] = groups[-1]["lr"] / 2
-                self._stepped(optimizer)
-                return True
+                groups += [copy.deepcopy(groups[-1])] if is_added else []
+                groups[-1]["lr"] = groups[-1]["lr"] * factor
+                weight: Tensor = self._stepped(optimizer, gradient=1.0, times=3).param_groups[-1]["params"][0]
+                return weight
+            return None
+
+        if self.has_known_state or last_weight(1.0, is_added=False) is None:
+            return True
+        usual, slowed = (last_weight(factor, in_a_new_group) for factor in (1.0, 1e-3))
+        if usual is None or slowed is None:
             return False
+        return not torch.equal(usual, slowed) or not usual.any()
 
-        return self.has_known_state or steps(changed=True) or not steps(changed=False)
-
-    def _stepped(self, optimizer: Optimizer) -> Optimizer:
-        for param in (param for group in optimizer.param_groups for param in group["params"]):
-            grad = torch.zeros_like(param)
-            param.grad = grad.to_sparse() if issubclass(self.cls, torch.optim.SparseAdam) else grad
+    def _stepped(self, optimizer: Optimizer, gradient: float = 0.0, times: int = 1) -> Optimizer:
         with self._without_trace():
             getattr(optimizer, "train", lambda: None)()
-            step_without_hooks(self.cls)(optimizer)
+            for _ in range(times):
+                for param in (param for group in optimizer.param_groups for param in group["params"]):
+                    grad = torch.full_like(param, gradient)
+                    param.grad = grad.to_sparse() if issubclass(self.cls, torch.optim.SparseAdam) else grad
+                step_without_hooks(self.cls)(optimizer)
         return optimizer
+
+    def first_group(self, options: Mapping[str, Any]) -> Group:
+        """A group as one step leaves it, or nothing if the class needs more to step."""
+        with suppress(Exception):
+            group = self._stepped(
+                self.scratch((options, small_tensor(2).requires_grad_())), 1.0
+            ).param_groups[0]
+            return {key: value for key, value in group.items() if key != "params"}
+        return {}
 
     def first_state(self, options: Mapping[str, Any], like: Tensor) -> State | None:
         """What one step leaves in the state of a parameter like `like`. None if the class needs more to step."""

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
-from optfactory._algorithms.state import StateSpec
+from optfactory._algorithms.state import StateSpec, is_amount
 from optfactory._checkpoint.dcp import DcpSession, withheld_names
-from optfactory._checkpoint.format import HAS_STATE, GroupRecord, StateRecord
+from optfactory._checkpoint.format import HAS_STATE, GroupRecord, Progress, StateRecord
 from optfactory._checkpoint.live import LiveRun, factory_of
 from optfactory._checkpoint.matching import LoadReport, StateMatcher
-from optfactory._checkpoint.settings import spell_options
-from optfactory._torch_private import hooks_set_aside
+from optfactory._checkpoint.settings import added_keys, spell_options
+from optfactory._torch_private import Hooks, hooks_set_aside
 from optfactory.optim._groups import entries, is_named
 from optfactory.optim._options import Group, State
 
@@ -39,9 +39,7 @@ class Checkpointer:
 
     def load_state_dict(self, optimizer: Optimizer, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         with hooks_set_aside(optimizer, "load_state_dict") as (pre_hooks, post_hooks):
-            for hook in pre_hooks:
-                state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
-                state_dict = hook(optimizer, state_dict) or state_dict
+            state_dict = _through(pre_hooks, optimizer, state_dict)
             result = self._load(optimizer, state_dict, args, kwargs)
             for hook in post_hooks:
                 hook(optimizer)
@@ -50,15 +48,30 @@ class Checkpointer:
     def load_by_name(self, optimizer: Optimizer, state_dict: Any) -> LoadReport:
         self.dcp.end()
         with hooks_set_aside(optimizer, "load_state_dict") as (pre_hooks, post_hooks):
+            state_dict = _through(pre_hooks, optimizer, state_dict)
             names = self._run.refresh_names(optimizer)
             fitted, report = StateMatcher(optimizer, self._run, state_dict, names).by_name()
-            for hook in pre_hooks:
-                fitted = hook(optimizer, fitted) or fitted
+            progress = self._progress(state_dict, is_exact=False)
             _load_fitted(optimizer, fitted)
-            self._run.resume(optimizer, took_other_rates=False)
+            self._run.resume(optimizer, progress, took_other_rates=False)
             for hook in post_hooks:
                 hook(optimizer)
         return report
+
+    def after_class_saved(self, optimizer: Optimizer, saved: StateDict) -> None:
+        """A post-hook for calls that pass the driver by, as those on Lightning's wrapper do."""
+        if _is_torchs_format(saved) and not saved["param_groups"][0].get(HAS_STATE):
+            self._add_records(optimizer, saved)
+
+    def after_class_loaded(self, optimizer: Optimizer) -> None:
+        if optimizer.param_groups[0].get(HAS_STATE):  # The driver's own load leaves this key empty.
+            self._resume_from_groups(optimizer)
+
+    def _resume_from_groups(self, optimizer: Optimizer) -> None:
+        progress = self._progress({"param_groups": optimizer.param_groups})
+        for group in optimizer.param_groups:
+            group.pop(HAS_STATE, None)
+        self._run.resume(optimizer, progress, took_other_rates=False)
 
     def _load(self, optimizer: Optimizer, state_dict: Any, args: Any, kwargs: Any) -> Any:
         names, withheld = self._run.refresh_names(optimizer), withheld_names(optimizer)
@@ -68,12 +81,24 @@ class Checkpointer:
         )
         if has_own_format or not all(map(is_named, optimizer.param_groups)):
             result = type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
-            self._run.resume(optimizer, took_other_rates=False)
+            self._resume_from_groups(optimizer)
             return result
         matcher = StateMatcher(optimizer, self._run, state_dict, names, withheld)
-        result = _load_fitted(optimizer, matcher.exactly(), *args, **kwargs)
-        self._run.resume(optimizer, matcher.took_other_rates)
+        fitted, progress = matcher.exactly(), self._progress(state_dict)
+        result = _load_fitted(optimizer, fitted, *args, **kwargs)
+        self._run.resume(optimizer, progress, matcher.took_other_rates)
         return result
+
+    def _progress(self, state_dict: StateDict, is_exact: bool = True) -> dict[str, Progress]:
+        """By the group's name. A checkpoint without a count is taken to be as far as its state has come."""
+        found = {group.get("name", ""): Progress.of(group) for group in state_dict["param_groups"]}
+        progress = {name: value for name, value in found.items() if value}
+        if not progress and self._run.timeline.counts_steps:
+            states = [state for state in state_dict.get("state", {}).values() if isinstance(state, Mapping)]
+            counts = [int(state["step"]) for state in states if is_amount(state.get("step"))]
+            progress = dict.fromkeys(found, Progress(max(counts, default=0), 0, 0, ""))
+        self._run.check_schedule(progress, is_exact)
+        return progress
 
     def _add_records(self, optimizer: Optimizer, saved: StateDict) -> None:
         specs: dict[str, StateSpec] = {}
@@ -92,9 +117,11 @@ class Checkpointer:
                 else [StateRecord.of(state, param) if state else None for state, param in pairs]
             )
             marks = [bool(state) for state, _ in pairs]
-            planned = self._run.planned_options.get(group.get("name", ""), {})
-            spelt = None if factory_of(self._run, group).has_known_state else spell_options(planned)
-            record = GroupRecord(marks, states if any(marks) else (), shared, outside, spelt)
+            record = GroupRecord(marks, states if any(marks) else (), shared, outside)
+            planned = self._run.planned_options.get(group.get("name", ""))
+            if planned and not factory_of(self._run, group).has_known_state:
+                kept = {key: value for key, value in planned.items() if key in group}
+                record = record._replace(planned=spell_options(kept), added=added_keys(group, planned))
             saved_group[HAS_STATE] = record.as_text()
             shared, outside = [], []
 
@@ -114,6 +141,13 @@ class Checkpointer:
         return all(
             spec.is_exact(p) and not spec.wrong_keys(s, p) and not spec.wrong_value(s, p) for s, p in states
         )
+
+
+def _through(pre_hooks: Hooks, optimizer: Optimizer, state_dict: Any) -> Any:
+    for hook in pre_hooks:
+        state_dict = dict(state_dict) if isinstance(state_dict, Mapping) else state_dict
+        state_dict = hook(optimizer, state_dict) or state_dict
+    return state_dict
 
 
 def _is_torchs_format(state_dict: Any) -> bool:
@@ -146,4 +180,5 @@ def _undo_casts(loaded: State, saved: State, param: Tensor) -> None:
             loaded[key] = value
         elif isinstance(value, Tensor) and isinstance(cast, Tensor) and key != "step":
             is_real = value.is_floating_point() or value.is_complex()
-            loaded[key] = cast if is_real and not value.ndim == 0 < param.ndim else value.to(cast.device)
+            is_running_scalar = value.ndim == 0 and param.ndim > 0
+            loaded[key] = value.to(cast.device) if is_running_scalar or not is_real else cast

@@ -67,6 +67,10 @@ class DcpSession:
         finally:
             if not is_dcp_loading():
                 self.end()
+        for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            if not (factory := factory_of(self._run, group)).has_known_state:
+                # Some classes add a count of steps to a group only in their first step.
+                saved_group.update(_zeroed(factory.first_group(options_of(self._run, group))) | saved_group)
         return {**saved, "state": {key: _pack_lists(state) for key, state in saved["state"].items()}}
 
 

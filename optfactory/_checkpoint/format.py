@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from optfactory._plan import timeline
 from optfactory._problems import Place
 from optfactory._torch_private import is_fsdp1_shard
 from optfactory.optim._options import Group, State
@@ -20,20 +22,37 @@ from optfactory.optim._options import Group, State
 CHECKPOINT = Place(file="optimizer checkpoint")
 USE_CARRY = "For a changed config or model, use optfactory.load_optimizer_state(optimizer, state_dict)."
 HAS_STATE = "has_state"
-_LIKE_PARAM = "param"
+_LIKE_PARAM, _NUMBER = "param", "number"
 
 
-class Position(NamedTuple):
-    stage: str
-    stage_step: int
-    previous_stage: str
+class Progress(NamedTuple):
+    """In each group of a config that has a schedule, monitors or skips steps."""
 
+    run_step: int
+    skipped_steps: int
+    skipped_in_a_row: int
+    run_schedule: str
+    """The group's schedule in words, from which a resume tells that it has changed."""
+
+    @classmethod
+    def of(cls, group: Mapping[str, Any]) -> Progress | None:
+        if group.keys().isdisjoint(("run_step", "run_schedule")):
+            return None
+        progress = cls(*map(group.get, cls._fields))  # type: ignore[arg-type]
+        if not all(type(n) is int and n >= 0 for n in progress[:-1]) or not isinstance(
+            progress.run_schedule, str
+        ):
+            raise CHECKPOINT.error(f"group {group.get('name', '')!r} has a damaged count of steps.")
+        return progress
+
+
+class Position(timeline.Position):
     @classmethod
     def of(cls, group: Group) -> Position | None:
         return cls(*(group[key] for key in cls._fields)) if group.keys() >= {*cls._fields} else None
 
 
-OUR_KEYS = ("params", "param_names", "name", "optimizer", HAS_STATE, *Position._fields)
+OUR_KEYS = ("params", "param_names", "name", "optimizer", HAS_STATE, *Position._fields, *Progress._fields)
 
 
 class StateRecord(NamedTuple):
@@ -42,13 +61,13 @@ class StateRecord(NamedTuple):
     param_shape: list[int] | None
     """None for an FSDP1 shard, whose shape changes with the number of ranks."""
     shapes: dict[str, list[int] | str | None]
-    """For each key: its tensor's shape, `"param"` for the parameter's own, or None for any other value."""
+    """For each key: its tensor's shape, `"param"` for the parameter's own, `"number"`, or None for anything else."""
 
     @classmethod
     def of(cls, state: State, param: Tensor) -> StateRecord:
         def describe(value: Any) -> list[int] | str | None:
             if not isinstance(value, Tensor) or not value.ndim:
-                return None
+                return _NUMBER if isinstance(value, Tensor | Number) else None
             return _LIKE_PARAM if value.shape == param.shape else None if is_shard else list(value.shape)
 
         is_shard = is_fsdp1_shard(param)
@@ -61,6 +80,8 @@ class StateRecord(NamedTuple):
     def wrong_value(self, state: State, param: Tensor) -> str:
         for key, value in state.items():
             if (shape := self.shapes.get(str(key))) is None:
+                continue
+            if shape == _NUMBER and isinstance(value, Tensor | Number):
                 continue
             if not isinstance(value, Tensor):
                 return f"{key} is a {type(value).__name__}"
@@ -82,7 +103,9 @@ class GroupRecord(NamedTuple):
     outside: Sequence[str] = ()
     """Keys of the state dict beside `state` and `param_groups`."""
     planned: Mapping[str, str] | None = None
-    """The options that the config gave the group, as text. A class may have rewritten the group's own."""
+    """The group's values when it was built, as text. A class may have rewritten them since."""
+    added: Sequence[str] = ()
+    """Keys that the group has gained since."""
 
     def as_text(self) -> str:
         marks = "".join("1" if mark else "0" for mark in self.marks)
@@ -96,6 +119,7 @@ class GroupRecord(NamedTuple):
             "shared": self.shared,
             "outside": self.outside,
             "planned": self.planned,
+            "added": self.added,
         }
         return f"{marks};{json.dumps(record, separators=(',', ':'))}"
 
@@ -110,7 +134,7 @@ class GroupRecord(NamedTuple):
             layouts = [layout and StateRecord(layout[0], dict(layout[1])) for layout in record["layouts"]]
             states = [layouts[at] for at in record["params"]]
             planned = record["planned"] and dict(record["planned"])
-            return cls(marks, states, [*record["shared"]], [*record["outside"]], planned)
+            return cls(marks, states, [*record["shared"]], [*record["outside"]], planned, [*record["added"]])
         except (ValueError, LookupError, TypeError) as error:
             raise CHECKPOINT.error(
                 f"the {HAS_STATE} of group {group.get('name', '')!r} is damaged."

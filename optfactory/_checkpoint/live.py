@@ -10,17 +10,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optfactory._algorithms.factory import OptimizerFactory
-from optfactory._checkpoint.format import Position
+from optfactory._checkpoint.format import Progress
+from optfactory._plan.timeline import Position, Timeline
 from optfactory._problems import Place, did_you_mean, nearest, quoted
 from optfactory.optim._groups import algorithm_of
 from optfactory.optim._options import Group
 
 
 class LiveRun(Protocol):
+    timeline: Timeline
     factories: Mapping[str, OptimizerFactory]
     """By the algorithm's name."""
     planned_options: Mapping[str, Group]
-    """By the group's name: the options that the config gave it."""
+    """By the group's name: what it held when it was built."""
 
     @property
     def stage_names(self) -> Collection[str]: ...
@@ -36,8 +38,11 @@ class LiveRun(Protocol):
 
     def all_trainable(self, optimizer: Optimizer) -> AbstractContextManager[None]: ...
 
-    def resume(self, optimizer: Optimizer, took_other_rates: bool) -> None:
-        """Go on from the groups that have just been loaded."""
+    def resume(self, optimizer: Optimizer, progress: Mapping[str, Progress], took_other_rates: bool) -> None:
+        """Go on from the groups that have just been loaded. `progress` is what the saved ones held, by name."""
+
+    def check_schedule(self, progress: Mapping[str, Progress], is_exact: bool) -> None:
+        """Warn, before anything is loaded, if the schedule will not go on as it was saved."""
 
 
 def factory_of(run: LiveRun, group: Group) -> OptimizerFactory:
@@ -49,7 +54,8 @@ def options_of(run: LiveRun, group: Group) -> Group:
     planned = run.planned_options.get(group.get("name", ""))
     if planned is None or factory_of(run, group).has_known_state:
         return group
-    return {key: group.get(key, value) for key, value in planned.items()}
+    arguments = factory_of(run, group).argument_names
+    return planned | {key: group[key] for key in planned if key in group and key in arguments}
 
 
 def require_stage(run: LiveRun, name: str, place: Place) -> None:

@@ -148,7 +148,7 @@ class StateMatcher:
         source = next((param.group for param in sources if not self._was_rerouted(param, group)), None)
         if source is None or factory_of(self._run, group).has_known_state:
             return group
-        return group | own_counters(source, self._option_keys(group))
+        return group | own_counters(source)
 
     # Whether a parameter's state is whole, and fits.
 

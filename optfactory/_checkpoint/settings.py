@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from optfactory._algorithms.factory import OptimizerFactory
-from optfactory._algorithms.state import is_amount, is_numeric, leaves
+from optfactory._algorithms.state import is_amount, leaves
 from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, OUR_KEYS, GroupRecord
 from optfactory._problems import some
 from optfactory.optim._options import Group
@@ -23,17 +23,19 @@ def resumed_group(
     live: Group, saved: Group, algorithm: str, factory: OptimizerFactory, options: Collection[str]
 ) -> Group:
     """The live group with the saved settings. `options` are the keys that a config can set in it."""
-    if missing := [key for key in _CORE_OPTIONS if key in options and key not in saved]:
+    record = GroupRecord.of(saved)
+    expected = [key for key in _CORE_OPTIONS if key in options] + [*(record.planned or ()), *record.added]
+    if missing := [key for key in dict.fromkeys(expected) if key not in saved]:
         raise CHECKPOINT.error(
             f"a group lacks {some(missing)}. It is incomplete, or was not saved by {algorithm}."
         )
     settings = {key: _like(value, live.get(key)) for key, value in saved.items() if key not in OUR_KEYS}
-    for key in (*_CORE_OPTIONS, "initial_lr"):
-        if (
-            key in settings
-            and key in live
-            and not _can_replace(settings[key], live[key], factory.has_known_state)
-        ):
+    if record.planned is not None:  # What the record does not name is a placeholder for DCP.
+        settings = {key: value for key, value in settings.items() if key in (*expected, *_SCHEDULER_KEYS)}
+    for key in (key for key in (*_CORE_OPTIONS, "initial_lr") if key in settings and key in live):
+        # Other libraries give None a meaning, and the config may have changed from that.
+        may_be_none = not factory.has_known_state and "None" in (record.planned or {}).get(key, "None")
+        if not _can_replace(settings[key], live[key], may_be_none):
             raise CHECKPOINT.error(f"a group's {key} is {settings[key]!r}.")
     if getattr(factory.cls, "decay", None) == "decoupled" and "initial_lr" not in saved:
         raise CHECKPOINT.error(
@@ -48,9 +50,15 @@ def resumed_group(
     return live | settings
 
 
-def own_counters(saved: Group, options: Collection[str]) -> Group:
-    """What a class keeps in a group that is no setting, such as a count of steps or an estimate of the rate."""
-    return {key: value for key, value in saved.items() if key not in (*OUR_KEYS, *_SCHEDULER_KEYS, *options)}
+def own_counters(saved: Group) -> Group:
+    """What a class has written into a group since the build, such as a count of steps or an estimate of the rate."""
+    record, now = GroupRecord.of(saved), spell_options(saved)
+    changed = [key for key, text in (record.planned or {}).items() if now.get(key, text) != text]
+    return {key: saved[key] for key in (*changed, *record.added) if key in saved and key not in _CORE_OPTIONS}
+
+
+def added_keys(group: Group, planned: Group) -> list[str]:
+    return [key for key in group if key not in (*planned, *OUR_KEYS, *_SCHEDULER_KEYS)]
 
 
 def changed_options(live: Group, planned: Group, resumed: Group, options: Collection[str]) -> dict[str, str]:
@@ -59,26 +67,30 @@ def changed_options(live: Group, planned: Group, resumed: Group, options: Collec
     cycled = {"initial_lr", "betas", "momentum"} if "max_momentum" in resumed else {"initial_lr"}
     if "max_lr" in resumed and "max_lr" not in live:
         cycled.add("lr")
-    before, now, first = (
-        {"maximize": False, **group, "lr": group.get("initial_lr", group.get("lr"))}
-        for group in (resumed, live, live | {"initial_lr": planned.get("lr")} | planned)
-    )
-    # Going back to what the config gave, as Lightning does after its search for a rate, is no change either.
-    return {
-        key: f"{key} is {plain(before[key])!r}, not {plain(now[key])!r}"
-        for key in options
-        if key in before and key in now and key not in cycled
-        if plain(before[key]) not in (plain(now[key]), plain(first[key]))
-    }
+    saved, current = _before_any_schedule(resumed), _before_any_schedule(live)
+    changes = {}
+    for key in (key for key in options if key in saved and key in current and key not in cycled):
+        # Going back to what the config gave, as Lightning does after its search for a rate, is no change.
+        if plain(saved[key]) not in (plain(current[key]), plain(planned.get(key, current[key]))):
+            changes[key] = f"{key} is {plain(saved[key])!r}, not {plain(current[key])!r}"
+    return changes
+
+
+def _before_any_schedule(group: Group) -> Group:
+    return {"maximize": False, **group, "lr": group.get("initial_lr", group.get("lr"))}
 
 
 def spell_options(options: Group) -> dict[str, str]:
-    """Those of a config's options whose text is the same in every process."""
-    return {
-        key: repr(plain(value))
-        for key, value in options.items()
-        if all(leaf is None or isinstance(leaf, Number | str) for leaf in leaves(plain(value)))
-    }
+    """Each value as text. An object's would differ from process to process, so it has none."""
+
+    def spell(value: Any) -> str:
+        return (
+            repr(value)
+            if all(leaf is None or isinstance(leaf, Number | str) for leaf in leaves(value))
+            else ""
+        )
+
+    return {key: spell(plain(value)) for key, value in options.items() if key not in OUR_KEYS}
 
 
 def watched_options(planned: Group, saved: Group, factory: OptimizerFactory) -> list[str]:
@@ -104,17 +116,14 @@ def _like(saved: Any, live: Any) -> Any:
     return tuple(saved) if _is_list(saved) and isinstance(live, tuple) else saved
 
 
-def _can_replace(saved: Any, live: Any, is_strict: bool) -> bool:
-    """Whether a saved option has as many numbers as the live one. Other classes may give None a meaning."""
-    if not is_strict:
-        return not isinstance(saved, str) or isinstance(live, str)
+def _can_replace(saved: Any, live: Any, may_be_none: bool) -> bool:
+    """Whether a saved option has as many numbers as the live one."""
+    if saved is None and may_be_none:
+        return True
     if _is_list(live):
-        return (
-            _is_list(saved)
-            and len(saved) == len(live)
-            and all(map(_can_replace, saved, live, [True] * len(live)))
-        )
-    return not is_numeric(live) or is_amount(saved)
+        is_as_long = _is_list(saved) and len(saved) == len(live)
+        return is_as_long and all(_can_replace(*pair, may_be_none) for pair in zip(saved, live, strict=True))
+    return not is_amount(live) or is_amount(saved)
 
 
 def _is_list(value: Any) -> bool:

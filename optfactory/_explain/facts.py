@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from functools import cached_property
 from typing import NamedTuple
 
 from optfactory._algorithms.factory import OptimizerFactory
 from optfactory._algorithms.state import state_bytes
-from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
+from optfactory._plan.decisions import Decisions, GroupDecision
 
 
 class Total(NamedTuple):
@@ -51,8 +51,12 @@ class Facts:
         """What any stage trains."""
         return set().union(*(stage.trainable for stage in self.decisions.stages))
 
-    def frozen(self, stage: StageDecision) -> list[int]:
-        return [at for at in range(len(self.params)) if at not in stage.trainable]
+    @cached_property
+    def trainable_at_start(self) -> Set[int]:
+        return self.decisions.trainable_at_start()
+
+    def all_but(self, members: Set[int]) -> list[int]:
+        return [at for at in range(len(self.params)) if at not in members]
 
     def total(self, members: Iterable[int]) -> Total:
         sizes = [self.sizes[at] for at in members]
@@ -78,11 +82,12 @@ class Facts:
             if at in found
         ]
         keys = (path for path, members in start.frozen_by.items() if at in members)
+        unnamed = start.spec.place.child("unfreeze_every").path if at in start.trainable else "model"
         return Reason(
             group=self.groups[at].name if at in self.groups else None,
             rule=rules[0] if rules else None,
             lost=tuple(rules[1:]),
-            frozen_by=None if at in start.trainable else next(keys, "model"),
+            frozen_by=None if at in self.trainable_at_start else next(keys, unnamed),
         )
 
     @cached_property

@@ -14,8 +14,11 @@ from rich.console import RenderableType
 from optfactory._explain import report
 from optfactory._explain.drawing import Section, as_html, as_text, for_terminal
 from optfactory._explain.facts import Facts, Reason
+from optfactory._explain.rates import plot_rates
 from optfactory._plan.decisions import Decisions
 from optfactory._problems import did_you_mean, nearest, printable
+from optfactory._spec.schedules import Schedule
+from optfactory._spec.spec import Recipe
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class PlannedGroup:
     options: Mapping[str, Any]
     """Every argument of the optimizer as it takes effect here, with scales folded in."""
     param_names: tuple[str, ...]
+    schedule: Mapping[str, Any] | None = None
+    """Its rule's own, with durations in steps."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,9 @@ class PlannedStage:
     steps: int | None
     warmup_steps: int
     trainable: tuple[str, ...]
+    lr_scale: float = 1.0
+    schedule: Mapping[str, Any] | None = None
+    unfreeze_every: int | None = None
 
 
 class Plan:
@@ -58,6 +66,7 @@ class Plan:
                 g.settings.algorithm.name,
                 MappingProxyType(copy.deepcopy(g.options)),
                 self._names(g.members),
+                _settings(g.rule.schedule if g.rule else None),
             )
             for g in self._facts.decisions.groups
         )
@@ -65,19 +74,34 @@ class Plan:
     @cached_property
     def trainable(self) -> tuple[str, ...]:
         """The parameters that train from the first step on."""
-        return self._names(self._facts.decisions.stages[0].trainable)
+        return self._names(self._facts.trainable_at_start)
 
     @cached_property
     def frozen(self) -> tuple[str, ...]:
         """All the others."""
-        return self._names(self._facts.frozen(self._facts.decisions.stages[0]))
+        return self._names(self._facts.all_but(self._facts.trainable_at_start))
 
     @cached_property
     def stages(self) -> tuple[PlannedStage, ...]:
-        stages = self._facts.decisions.stages
         return tuple(
-            PlannedStage(s.name, s.steps, s.warmup_steps, self._names(s.trainable)) for s in stages if s.name
+            PlannedStage(
+                s.name,
+                s.steps,
+                s.warmup_steps,
+                self._names(decided.trainable),
+                s.lr_scale,
+                _settings(s.schedule),
+                s.unfreeze_every,
+            )
+            for decided in self._facts.decisions.stages
+            if (s := decided.spec).name
         )
+
+    @cached_property
+    def recipe(self) -> Mapping[str, Any]:
+        """Those of the block's keys for the run's length, schedule, clipping and monitoring that are set, in steps."""
+        recipe = self._facts.decisions.spec.recipe
+        return MappingProxyType(_set_only(recipe._asdict() | {"schedule": _settings(recipe.schedule)}))
 
     @cached_property
     def warnings(self) -> tuple[str, ...]:
@@ -113,16 +137,18 @@ class Plan:
                     **facts.total(decided.members)._asdict(),
                     "state_bytes": facts.state_bytes(decided),
                     "param_names": list(group.param_names),
+                    **_jsonable(_set_only({"schedule": group.schedule})),
                 }
                 for group, decided in zip(self.groups, decisions.groups, strict=True)
             ],
             "trainable": list(self.trainable),
             "frozen": list(self.frozen),
             "totals": {
-                "trainable": facts.total(decisions.stages[0].trainable)._asdict(),
-                "frozen": facts.total(facts.frozen(decisions.stages[0]))._asdict(),
+                "trainable": facts.total(facts.trainable_at_start)._asdict(),
+                "frozen": facts.total(facts.all_but(facts.trainable_at_start))._asdict(),
             },
-            "stages": [_jsonable(vars(stage)) for stage in self.stages],
+            "stages": [_jsonable(_set_only(vars(stage))) for stage in self.stages],
+            **({"recipe": _jsonable(self.recipe)} if self.recipe else {}),
             "params": {
                 info.name: _jsonable(facts.reason(at)._asdict()) for at, info in enumerate(facts.params)
             },
@@ -150,10 +176,17 @@ class Plan:
         vars(self).update(
             {key: tuple(whole[key]) for key in ("trainable", "frozen", "warnings")},
             groups=tuple(
-                PlannedGroup(g["name"], g["optimizer"], MappingProxyType(options), tuple(g["param_names"]))
+                PlannedGroup(
+                    g["name"],
+                    g["optimizer"],
+                    MappingProxyType(options),
+                    tuple(g["param_names"]),
+                    _read_only(g.get("schedule")),
+                )
                 for g, options in zip(whole["groups"], state["options"], strict=True)
             ),
-            stages=tuple(PlannedStage(**s | {"trainable": tuple(s["trainable"])}) for s in whole["stages"]),
+            stages=tuple(PlannedStage(**_read_only(s)) for s in whole["stages"]),
+            recipe=_read_only(whole.get("recipe", {})),
             _as_dict=whole,
             _reasons={name: Reason(*reason) for name, reason in state["reasons"].items()},
             _sections=list(map(Section.from_plain, state["sections"])),
@@ -178,8 +211,11 @@ class Plan:
     def _repr_html_(self) -> str:
         return as_html(self._sections)
 
+    def _plot_rates(self, axes: Any) -> None:
+        plot_rates(self._facts.decisions, axes)
+
     def _outcome(self) -> tuple[Any, ...]:
-        return self.groups, self.trainable, self.stages
+        return self.groups, self.trainable, self.stages, self.recipe
 
     def _names(self, members: Iterable[int]) -> tuple[str, ...]:
         return tuple(self._facts.params[at].name for at in sorted(members))
@@ -197,6 +233,22 @@ class Plan:
     @cached_property
     def _sections_with_params(self) -> list[Section]:
         return report.sections(self._facts, with_params=True)
+
+
+def _settings(schedule: Schedule | None) -> Mapping[str, Any] | None:
+    return schedule and MappingProxyType(schedule.settings())
+
+
+def _set_only(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the optional keys that are unset, so that a config which does not use one never shows it."""
+    unset = Recipe()._asdict() | {"lr_scale": 1, "unfreeze_every": None}
+    return {key: value for key, value in fields.items() if key not in unset or value != unset[key]}
+
+
+def _read_only(value: Any) -> Any:
+    if isinstance(value, dict):
+        return MappingProxyType({key: _read_only(item) for key, item in value.items()})
+    return tuple(value) if isinstance(value, list) else value
 
 
 def _jsonable(value: Any) -> Any:

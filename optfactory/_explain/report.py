@@ -9,17 +9,19 @@ from optfactory._explain.drawing import Cell, Piece, Section
 from optfactory._explain.facts import Facts, Total
 from optfactory._explain.folding import fold
 from optfactory._explain.model_map import LEGEND, letter, map_sections, owner_numbers
+from optfactory._explain.rates import recipe_lines, recipe_sections
 from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
 from optfactory._problems import count, printable
+from optfactory._spec.spec import StageSpec
 
 _ALWAYS_SHOWN = ("lr", "weight_decay")
 
 
 def sections(facts: Facts, with_params: bool = False) -> list[Section]:
     decisions = facts.decisions
-    found = [_groups(facts)]
+    found = [_groups(facts), *recipe_sections(decisions)]
     for stage in decisions.stages:
-        found.append(Section(_stage_title(stage), lines=tuple(_totals(facts, stage))))
+        found.append(Section(_stage_title(stage.spec), lines=tuple(_totals(facts, stage))))
         found += map_sections(facts, stage.trainable)
     found.append(Section(lines=(LEGEND,)))
     if with_params:
@@ -32,11 +34,14 @@ def sections(facts: Facts, with_params: bool = False) -> list[Section]:
 def log_lines(decisions: Decisions) -> Iterator[str]:
     facts = Facts(decisions)
     for stage in decisions.stages:
-        yield (f"stage {printable(stage.name)}: " if stage.name else "") + "; ".join(_totals(facts, stage))
+        yield (f"stage {printable(stage.spec.name)}: " if stage.spec.name else "") + "; ".join(
+            _totals(facts, stage)
+        )
     for group in decisions.groups:
         options = _options({key: group.options[key] for key in _telling_keys(group)})
         algorithm, total = group.settings.algorithm.name, _total(facts.total(group.members))
         yield f"group {printable(group.name)}: {algorithm} {options}; {total}"
+    yield from recipe_lines(decisions)
 
 
 def _groups(facts: Facts) -> Section:
@@ -81,18 +86,22 @@ def _params(facts: Facts) -> Section:
     return Section("Parameters", ("parameter", "group", "why"), tuple(rows), lines=rules)
 
 
-def _stage_title(stage: StageDecision) -> str:
-    if stage.name is None:
+def _stage_title(stage: StageSpec) -> str:
+    if not stage.name:
         return "Model"
-    length = count(stage.steps, "step") if stage.steps else "open-ended"
-    return f"Stage {printable(stage.name)}: {length}" + (
-        f", warm-up over {stage.warmup_steps:,}" if stage.warmup_steps else ""
-    )
+    parts = [count(stage.steps, "step") if stage.steps else "open-ended"]
+    if stage.warmup_steps:
+        parts.append(f"warm-up over {stage.warmup_steps:,}")
+    if stage.lr_scale != 1:
+        parts.append(f"rates x{stage.lr_scale:g}")
+    if stage.unfreeze_every:
+        parts.append(f"a block joins every {stage.unfreeze_every:,}")
+    return f"Stage {printable(stage.name)}: {', '.join(parts)}"
 
 
 def _totals(facts: Facts, stage: StageDecision) -> Iterator[str]:
     yield f"trainable: {_total(facts.total(stage.trainable))}"
-    yield f"frozen: {_total(facts.total(facts.frozen(stage)))}"
+    yield f"frozen: {_total(facts.total(facts.all_but(stage.trainable)))}"
 
 
 def _total(total: Total) -> str:

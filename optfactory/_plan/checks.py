@@ -89,13 +89,17 @@ def check_shapes(
 
 def check_one_rate(groups: Sequence[GroupDecision], problems: Problems) -> None:
     """Some optimizers, such as Prodigy, estimate one rate for all their parameters and refuse a second."""
+
+    def rate_of(group: GroupDecision) -> object:
+        return group.options["lr"], group.rule and group.rule.schedule
+
     for algorithm in dict.fromkeys(group.settings.algorithm for group in groups):
         own = [group for group in groups if group.settings.algorithm is algorithm and group.options.get("lr")]
-        others = [group for group in own if group.options["lr"] != own[0].options["lr"]]
+        others = [group for group in own if rate_of(group) != rate_of(own[0])]
         if others and algorithm.needs_one_rate(own[0].settings.given, own[0].settings.extra):
             problems.error(
                 others[0].place,
                 f"{algorithm.name} takes one rate for all its parameters, but {own[0].name} and "
                 f"{others[0].name} have different ones.",
-                "Leave out the scale, or give those parameters another optimizer in a rule.",
+                "Leave out the scale or schedule, or give those parameters another optimizer in a rule.",
             )

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from optfactory._model.info import Inventory
+from optfactory._plan.timeline import Position, Timeline
 from optfactory._problems import Place
-from optfactory._spec.spec import Rule, Settings, Spec
+from optfactory._spec.spec import Rule, Settings, Spec, StageSpec
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,8 @@ class GroupDecision:
 
 @dataclass(frozen=True)
 class StageDecision:
-    name: str | None
-    """None for the single stage of a config without `stages`."""
-    steps: int | None
-    warmup_steps: int
+    spec: StageSpec
+    """A config without `stages` has a single one, whose name is empty."""
     trainable: Set[int]
     frozen_by: Mapping[str, Set[int]]
     """The path of each key that freezes, with the parameters that it is the first to freeze."""
@@ -59,3 +58,10 @@ class Decisions:
     matches: tuple[Set[int], ...]
     """What each of `spec.rules` selects, whether or not it wins."""
     warnings: tuple[str, ...]
+    timeline: Timeline
+
+    def trainable_at_start(self) -> Set[int]:
+        if not self.stages[0].spec.unfreeze_every:
+            return self.stages[0].trainable
+        names = self.timeline.trainable(Position(self.stages[0].spec.name, 0, ""))
+        return {at for at in self.stages[0].trainable if self.inventory.params[at].name in names}

@@ -40,9 +40,7 @@ def decide_stages(
             if taken := trainable & members:
                 frozen_by[path] = taken
                 trainable -= taken
-        decisions.append(
-            StageDecision(stage.name or None, stage.steps, stage.warmup_steps, trainable, frozen_by)
-        )
+        decisions.append(StageDecision(stage, trainable, frozen_by))
         # After another error, such as a misspelt train_only, an empty stage is only its echo.
         if not trainable and not problems.errors and spec.settings and spec.settings.algorithm.trains:
             problems.error(

@@ -10,6 +10,7 @@ from optfactory._plan.grouping import decide_constructors, lay_out_groups
 from optfactory._plan.rules import apply_rules
 from optfactory._plan.scaling import decide_scales
 from optfactory._plan.selection import ParamIndex
+from optfactory._plan.staging import decide_timeline
 from optfactory._problems import Problems
 from optfactory._spec.spec import Spec
 
@@ -38,8 +39,8 @@ def decide(spec: Spec, inventory: Inventory, problems: Problems) -> Decisions:
     hazards.check_float16(inventory, groups, trained, problems)
     hazards.check_frozen_norms(spec, inventory, stages, problems)
     hazards.check_adapter_file(spec, inventory, trained, problems)
+    timeline = decide_timeline(spec, inventory, groups, stages, problems)
     problems.raise_errors()
     matches = tuple(claim.matched for claim in claims)
-    return Decisions(
-        spec, inventory, groups, constructors, stages, matches, tuple(dict.fromkeys(problems.warnings))
-    )
+    warnings = tuple(dict.fromkeys(problems.warnings))
+    return Decisions(spec, inventory, groups, constructors, stages, matches, warnings, timeline)

@@ -7,12 +7,16 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from optfactory._problems import Place, Problems, did_you_mean, nearest, quoted
+from optfactory._problems import Place, Problems, did_you_mean, nearest, nearest_or_all, quoted
 from optfactory._source import limits
 from optfactory._source.interpolation import Cursor, Resolver, references
 from optfactory._source.locating import BLOCK_PATHS, Path, check_indentation, locate, path_from
 from optfactory._source.nodes import Node, from_python
 from optfactory._source.reading import read_file, read_value
+
+# How Hydra and torchtune name a class, and what Hydra says of how to call it.
+_CLASS_KEYS = ("_target_", "_component_")
+_CALL_KEYS = ("_partial_", "_convert_", "_recursive_")
 
 
 class KnownKeys(NamedTuple):
@@ -22,6 +26,8 @@ class KnownKeys(NamedTuple):
     of_rule: Collection[str]
     lists: Collection[str]
     """Keys of the block that hold lists, even when one item is written without its dash. Lists replace."""
+    shared: Collection[str]
+    """Keys of the block that the config around it may have for its own ends."""
     of_optimizer: Callable[[str, Place], Collection[str]]
     """The arguments of the optimizer of that name."""
 
@@ -43,6 +49,7 @@ class _Layers:
 
     def __init__(self, known: KnownKeys, problems: Problems) -> None:
         self._known = known
+        self._ours_alone = {*known.of_block} - {*known.shared}
         self._problems = problems
         self._block = Node({}, Place())
         self._around = Node({}, Place())
@@ -72,7 +79,7 @@ class _Layers:
                 f"{what} is a mapping like {{name: adamw, lr: 1e-3}}, not {block.describe()}."
             )
 
-        around = self._around
+        block, around = _with_name(block), self._around
         if home:
             around, self._path = _merge(around, root), home
         elif self._path and not path:
@@ -82,7 +89,7 @@ class _Layers:
             block = block.holding({key: node for key, node in block.read().items() if key not in homes})
         self._advance(_merge(self._block, block, self._known.lists), around)
         if path:
-            check_indentation(written, path, self._block, self._known.of_block, self._problems)
+            check_indentation(written, path, self._block, self._ours_alone, self._problems)
 
     def add_override(self, override: str) -> None:
         place = Place(file=f"override {quoted(str(override))}")
@@ -94,6 +101,7 @@ class _Layers:
                 "an override is key=value, such as lr=3e-4, name=sgd or param_groups.0.lr=1e-5."
             )
         value = read_value(text, place)
+        keys = (*prefix, "name") if keys[len(prefix) :] in [(key,) for key in _CLASS_KEYS] else keys
         if not prefix and (home := self._homes_outside(keys[:1]).get(keys[0])):
             self._check_is_known((*home, *keys[1:]), place)
             self._advance(self._block, _put(self._around, (*home, *keys[1:]), value))
@@ -118,7 +126,7 @@ class _Layers:
             reached |= found
             pending = [self._at(outside[key]) for key in found & outside.keys() if key != self._path[-1]]
         unclaimed = [key for key in keys if key not in self._block.read()]
-        ours = {*self._known.of_block, *(self._arguments() if (outside.keys() & unclaimed) - reached else ())}
+        ours = {*self._ours_alone, *(self._arguments() if (outside.keys() & unclaimed) - reached else ())}
         return {
             key: outside.get(key, (key,))
             for key in unclaimed
@@ -192,6 +200,33 @@ class _Layers:
         return name if isinstance(name.value, str) else None
 
 
+def _with_name(block: Node) -> Node:
+    entries = {key: node for key, node in block.read().items() if key not in _CALL_KEYS}
+    for key in [key for key in _CLASS_KEYS if key in entries]:
+        if "name" in entries and entries["name"].value is not None:
+            raise entries[key].place.error(f"{key} and name both choose the optimizer.", "Keep one.")
+        entries["name"] = entries.pop(key)
+    return block.holding(entries)
+
+
+def _index_in(items: list[Node], key: str, place: Place) -> int:
+    """An item by its number, or a rule or a stage by its name."""
+    if Cursor(Node(items, place)).child(key):
+        return int(key)
+    named = {
+        at: item.value["name"]
+        for at, item in enumerate(items)
+        if isinstance(item.value, dict) and "name" in item.value
+    }
+    names = {node.text or str(node.value): at for at, node in named.items()}
+    if key not in names:
+        hint = nearest_or_all(key, names, "The names in it are") if names else ""
+        raise place.error(
+            f"{quoted(key)} is no index into a list of {len(items)}, nor the name of an item.", hint
+        )
+    return names[key]
+
+
 def _merge(base: Node, layer: Node, replacing: Collection[str] = (), depth: int = 0) -> Node:
     """Mappings merge key by key, but for the top-level keys in `replacing`. Anything else replaces."""
     if not isinstance(base.value, dict) or not isinstance(layer.value, dict):
@@ -213,10 +248,8 @@ def _put(node: Node, keys: Sequence[str], value: Node) -> Node:
         return value
     key, rest = keys[0], keys[1:]
     if isinstance(node.value, list):
-        if not (item := Cursor(node).child(key)):
-            raise value.place.error(f"{quoted(key)} is no index into a list of {len(node.value)}.")
-        items = list(node.value)
-        items[int(key)] = _put(item.node, rest, value)
+        items, at = list(node.value), _index_in(node.value, key, value.place)
+        items[at] = _put(items[at], rest, value)
         return node.holding(items)
     if not isinstance(node.value, dict | None):
         raise value.place.error(

@@ -36,6 +36,11 @@ class Node:
     text: str | None = None
     """A YAML scalar as typed, which tells the name `1.10` from the number 1.1."""
 
+    @property
+    def is_unset(self) -> bool:
+        """Whether it is a None or a `null`. A key that was left blank is more likely a slip."""
+        return self.value is None and self.text != ""
+
     def holding(self, value: Any) -> Node:
         return Node(value, self.place)
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from optfactory._problems import Place
+from optfactory._problems import ConfigError, Place
+from optfactory._source.nodes import Node
 from optfactory._spec.values import ValueType
 
 Options = Mapping[str, Any]
@@ -22,6 +23,14 @@ class Argument:
     required: bool = False
     is_listed: bool = True
     """False for one that stays out of a group's options unless the config sets it."""
+
+    @property
+    def takes_none(self) -> bool:
+        try:
+            self.type.read(Node(None, Place()))
+        except ConfigError:
+            return False
+        return True
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,9 @@ from optfactory._source.layering import KnownKeys
 from optfactory._source.nodes import Node
 from optfactory._spec import values
 from optfactory._spec.algorithm import Catalog
+from optfactory._spec.durations import duration
 from optfactory._spec.scales import BLOCK_PATTERN, LAYER_DECAY, LR_SCALE
+from optfactory._spec.schedules import SCHEDULE
 from optfactory._spec.selectors import MODULE_SELECTORS, SELECTOR_KEYS, SELECTORS, regex_text
 from optfactory._spec.values import ValueType
 
@@ -31,10 +33,33 @@ def _read_extra(node: Node) -> dict[str, Any]:
     return dict(zip(entries, read_all(values.ANYTHING.read, entries.values()), strict=True))
 
 
+def _read_limit(node: Node) -> float:
+    limit: float = values.number(0).read(node)
+    if not limit:
+        raise node.place.error("a limit of 0 would stop all training.", "For no clipping, write null.")
+    return limit
+
+
+def _read_stage_scale(node: Node) -> float:
+    scale: float = LR_SCALE.read(node)
+    if not scale:
+        raise node.place.error("a scale of 0 leaves nothing to train in this stage.")
+    return scale
+
+
 _NOT_EXTRA = {
     **dict.fromkeys(("lr", "weight_decay", "name", "optimizer"), "Set it in the rule itself."),
     **dict.fromkeys(
-        ("params", "param_names", "has_state", "stage", "stage_step", "previous_stage"),
+        (
+            "params",
+            "param_names",
+            "has_state",
+            "stage",
+            "stage_step",
+            "previous_stage",
+            "run_step",
+            "run_schedule",
+        ),
         "optfactory fills it in.",
     ),
 }
@@ -47,6 +72,19 @@ FREEZING_KEYS: dict[str, ValueType[Any]] = {
     "frozen_modules": MODULE_SELECTORS.described("Freeze by module path."),
 }
 
+RECIPE_KEYS: dict[str, ValueType[Any]] = {
+    "total_steps": values.optional(duration(1)).described("The length of the run, for schedules and shares."),
+    "steps_per_epoch": values.optional(values.number(1, whole=True)).described("For durations in epochs."),
+    "schedule": SCHEDULE.described("Multiplies each group's rate over the run."),
+    "clip_grad_norm": values.optional(ValueType(_read_limit, values.number(0).schema)).described(
+        "The most that the norm of all gradients together may be."
+    ),
+    "on_nonfinite": values.choice(["ignore", "error", "skip"]).described(
+        "When a gradient is NaN or infinite. Default: ignore."
+    ),
+    "monitor_every": values.optional(duration(1)).described("How often step_stats is measured."),
+}
+
 BLOCK_KEYS: dict[str, ValueType[Any]] = {
     "name": values.TEXT.described("The optimizer: a name from `optfactory list`, or a class's import path."),
     **FREEZING_KEYS,
@@ -57,12 +95,14 @@ BLOCK_KEYS: dict[str, ValueType[Any]] = {
     "on_empty": _POLICY.described("When a rule or a pattern selects nothing. Default: error."),
     "on_overlap": _POLICY.described("When two rules cross with different settings. Default: warn."),
     "drop_frozen": values.BOOLEAN.described("Leave parameters that are never trained out of the optimizer."),
+    **RECIPE_KEYS,
 }
 
 RULE_SETTINGS: dict[str, ValueType[Any]] = {
     "name": values.TEXT.described("The group's name. Default: one made from the selector."),
     "optimizer": values.TEXT.described("Another algorithm for this group."),
     "lr_scale": LR_SCALE,
+    "schedule": SCHEDULE.described("Replaces the block's schedule for this group."),
     "allow_empty": values.BOOLEAN.described("This rule may select nothing."),
     "allow_overlap": values.BOOLEAN.described("This rule is meant to cross others."),
 }
@@ -71,14 +111,18 @@ EXTRA = ValueType(_read_extra, values.value_schema({"type": ["object", "null"]})
 )
 RULE_KEYS = SELECTOR_KEYS | RULE_SETTINGS | {"extra": EXTRA}
 
-YIELDING_KEYS = frozenset({"extra"})
-"""Where an optimizer has an argument of one of these names, the key means that argument."""
+YIELDING_KEYS = frozenset({"extra", *RECIPE_KEYS})
+"""Where an optimizer has an argument of one of these names, the key means that argument.
+Trainers have keys of these names too, so one that stands beside the block is not taken for a slip."""
 
 STAGE_KEYS: dict[str, ValueType[Any]] = {
     "name": values.TEXT.described("The name for set_stage."),
-    "steps": values.optional(values.number(1, whole=True)).described("Its length. Default: until set_stage."),
-    "warmup_steps": values.optional(values.number(0, whole=True)).described(
-        "Ramps the newly unfrozen parameters."
+    "steps": values.optional(duration(1)).described("Its length. Default: until set_stage."),
+    "warmup_steps": values.optional(duration(0)).described("Ramps the newly unfrozen parameters."),
+    "lr_scale": ValueType(_read_stage_scale, LR_SCALE.schema).described("Scales every update in this stage."),
+    "schedule": SCHEDULE.described("Spans this stage, in place of the block's schedule."),
+    "unfreeze_every": values.optional(duration(1)).described(
+        "The blocks that it newly trains join one at a time."
     ),
     **FREEZING_KEYS,
 }
@@ -98,4 +142,6 @@ def plain_scalar(key: str, node: Node) -> Any:
 
 def known_keys(catalog: Catalog) -> KnownKeys:
     lists = {*FREEZING_KEYS, "param_groups", "stages"}
-    return KnownKeys(BLOCK_KEYS, RULE_KEYS, lists, lambda name, place: catalog(name, place).arguments)
+    return KnownKeys(
+        BLOCK_KEYS, RULE_KEYS, lists, YIELDING_KEYS, lambda name, place: catalog(name, place).arguments
+    )

@@ -11,18 +11,29 @@ from optfactory._problems import ConfigError, Problems, nearest, quoted
 from optfactory._source.nodes import Node
 from optfactory._spec import values
 from optfactory._spec.algorithm import Algorithm, Catalog
-from optfactory._spec.keys import BLOCK_KEYS, FREEZING_KEYS, RULE_SETTINGS, STAGE_KEYS
+from optfactory._spec.keys import (
+    BLOCK_KEYS,
+    FREEZING_KEYS,
+    RECIPE_KEYS,
+    RULE_KEYS,
+    RULE_SETTINGS,
+    STAGE_KEYS,
+    YIELDING_KEYS,
+)
 from optfactory._spec.selectors import SELECTOR_KEYS, Selector, selector_from
-from optfactory._spec.settings import read_extra, read_rule_settings, read_top_settings
+from optfactory._spec.settings import own_keys, read_extra, read_rule_settings, read_top_settings
 from optfactory._spec.spec import Freezing, Rule, Settings, Spec, StageSpec
+from optfactory._spec.timing import LengthSource, Timing
 from optfactory._spec.values import ValueType
 
 DEFAULT_GROUP = "default"
 
 
-def parse_block(block: Node, catalog: Catalog, problems: Problems) -> Spec:
-    entries: dict[str, Node] = block.read()
-    fields = _read_fields(entries, _without(BLOCK_KEYS, FREEZING_KEYS), problems)
+def parse_block(
+    block: Node, catalog: Catalog, problems: Problems, source: LengthSource | None = None
+) -> Spec:
+    entries = _set_entries(block.read())
+    fields = _read_fields(entries, _without(BLOCK_KEYS, {*FREEZING_KEYS, *RECIPE_KEYS}), problems)
     algorithm = top = None
     with problems.collecting():
         if "name" not in entries:
@@ -31,19 +42,33 @@ def parse_block(block: Node, catalog: Catalog, problems: Problems) -> Spec:
             algorithm = catalog(fields["name"], entries["name"].place)
             extra = _first_extra(algorithm, fields.get("param_groups", ()))
             top = read_top_settings(algorithm, entries, block.place, extra, problems)
+    timing = Timing(_read_fields(entries, _left_to_us(RECIPE_KEYS, algorithm), problems), source, problems)
 
-    rules, stages = [], []
+    rules = []
     for node in fields.pop("param_groups", ()):
         with problems.collecting():
-            rules.append(_parse_rule(node, algorithm, top, catalog, problems))
+            rules.append(_parse_rule(node, algorithm, top, timing, catalog, problems))
+    stages: list[StageSpec] = []
     for index, node in enumerate(fields.pop("stages", ())):
         with problems.collecting():
-            stages.append(_parse_stage(node, index, problems))
+            stages.append(_parse_stage(node, index, stages, timing, problems))
     _check_names(rules, {DEFAULT_GROUP: "the group of all other parameters"}, problems)
     _check_names(stages, {}, problems)
 
-    rest = _without(fields, {"name"})
+    rest: dict[str, Any] = _without(fields, {"name"}) | {"recipe": timing.recipe()}
     return Spec(block.place, top, _freezing(entries, problems), tuple(rules), tuple(stages), **rest)
+
+
+def _set_entries(entries: Mapping[str, Node]) -> dict[str, Node]:
+    """Without those of our own keys that a structured config has left at None."""
+    ours = {*BLOCK_KEYS, *RULE_KEYS, *STAGE_KEYS} - YIELDING_KEYS
+    return {key: node for key, node in entries.items() if not (key in ours and node.is_unset)}
+
+
+def _left_to_us(
+    keys: Mapping[str, ValueType[Any]], algorithm: Algorithm | None
+) -> Mapping[str, ValueType[Any]]:
+    return {key: keys[key] for key in own_keys(keys, algorithm)} if algorithm else keys
 
 
 def _first_extra(algorithm: Algorithm, rules: Sequence[Node]) -> dict[str, Any]:
@@ -55,34 +80,38 @@ def _first_extra(algorithm: Algorithm, rules: Sequence[Node]) -> dict[str, Any]:
 
 
 def _parse_rule(
-    node: Node, algorithm: Algorithm | None, top: Settings | None, catalog: Catalog, problems: Problems
+    node: Node,
+    algorithm: Algorithm | None,
+    top: Settings | None,
+    timing: Timing,
+    catalog: Catalog,
+    problems: Problems,
 ) -> Rule:
-    entries = values.entries_of(node, "{param_str_match: norm, weight_decay: 0}")
-    fields = _read_fields(entries, RULE_SETTINGS, problems)
-    name = fields.pop("optimizer", None)
+    entries = _set_entries(values.entries_of(node, "{param_str_match: norm, weight_decay: 0}"))
+    name = _read_fields(entries, {"optimizer": RULE_SETTINGS["optimizer"]}, problems).get("optimizer")
     settings = None
     with problems.collecting():
         algorithm = catalog(name, entries["optimizer"].place) if name else algorithm
         if algorithm:
             settings = read_rule_settings(algorithm, entries, node.place, top, problems)
+    fields = _read_fields(entries, _without(_left_to_us(RULE_SETTINGS, algorithm), {"optimizer"}), problems)
+    fields["schedule"] = timing.schedule_of_run(fields.get("schedule"))
     selector = selector_from({key: item for key, item in entries.items() if key in SELECTOR_KEYS}, node.place)
     return Rule(node.place, selector, settings, **fields)
 
 
-def _parse_stage(node: Node, index: int, problems: Problems) -> StageSpec:
-    entries = values.entries_of(node, "{name: align, steps: 1000, train_only: projector}")
+def _parse_stage(
+    node: Node, index: int, earlier: Sequence[StageSpec], timing: Timing, problems: Problems
+) -> StageSpec:
+    entries = _set_entries(values.entries_of(node, "{name: align, steps: 1000, train_only: projector}"))
     fields = _read_fields(entries, _without(STAGE_KEYS, FREEZING_KEYS), problems)
     for key, item in _without(entries, STAGE_KEYS).items():
         with problems.collecting():
             raise values.unknown_key(key, item, STAGE_KEYS, "a key of a stage")
-    steps, warmup_steps = fields.get("steps"), fields.get("warmup_steps") or 0
-    if steps and warmup_steps > steps:
-        problems.warn(
-            entries["warmup_steps"].place,
-            f"the warm-up is longer than the stage's {steps:,} steps, so the rate jumps when the stage ends.",
-        )
-    freezing = _freezing(entries, problems)
-    return StageSpec(node.place, fields.get("name", f"stage_{index}"), freezing, steps, warmup_steps)
+    fields = (
+        {"name": f"stage_{index}"} | fields | timing.of_stage(fields, node.place, [s.steps for s in earlier])
+    )
+    return StageSpec(node.place, freezing=_freezing(entries, problems), **fields)
 
 
 def _freezing(entries: Mapping[str, Node], problems: Problems) -> Freezing:
@@ -103,7 +132,7 @@ def _read_fields(
 ) -> dict[str, Any]:
     fields = {}
     for key, node in entries.items():
-        if key in keys:
+        if key in keys and not node.is_unset:
             with problems.collecting():
                 fields[key] = keys[key].read(node)
     return fields
@@ -123,8 +152,6 @@ def _check_names(
 
 def _nameless(block: Node) -> ConfigError:
     hint = "Give one such as 'name: adamw', at the top of the config or under 'optimizer'."
-    if "_target_" in block.read():
-        hint = "Write name in place of _target_: it takes an import path too."
     for meant in ("name", "optimizer"):
         for key in nearest(meant, block.read()):
             hint = f"Is {quoted(key)} meant to be {quoted(meant)}?"

@@ -17,7 +17,27 @@ from optfactory._spec.spec import Settings
 _NOT_ARGUMENTS = {
     "params": "The parameters come from the model. Choose among them with param_groups and disable_grad.",
     "requires_grad": "To freeze parameters, list them under disable_grad.",
-    "_target_": "Give the class's import path as name.",
+    "_target_": "In a rule, give the class's import path as optimizer.",
+}
+# What other tools call the recipe's keys.
+_OTHER_NAMES = {
+    **dict.fromkeys(
+        (
+            "scheduler",
+            "lr_scheduler",
+            "lr_scheduler_type",
+            "warmup",
+            "warmup_steps",
+            "warmup_ratio",
+            "t_warmup",
+        ),
+        "Write schedule, as in schedule: {name: cosine, warmup: 2%}.",
+    ),
+    **dict.fromkeys(
+        ("max_grad_norm", "gradient_clip_val", "gradient_clipping", "grad_clip", "clip_grad"),
+        "Write clip_grad_norm.",
+    ),
+    **dict.fromkeys(("max_steps", "max_duration", "num_training_steps"), "Write total_steps."),
 }
 _DECAY_MEANS = {
     "decoupled": "a share of the weight, whatever lr is",
@@ -75,7 +95,7 @@ def _direction(
     algorithm: Algorithm, entries: Mapping[str, Node], place: Place, top: Settings
 ) -> dict[str, Any]:
     """`maximize` is about the objective, so it holds under every algorithm."""
-    if not top.given.get("maximize") or "maximize" in entries or not algorithm.trains:
+    if not top.given.get("maximize") or _is_given("maximize", entries) or not algorithm.trains:
         return {}
     if "maximize" not in algorithm.arguments:
         raise place.error(
@@ -91,7 +111,7 @@ def _inherited(
     """What a rule with another algorithm takes from the top: the rate, and decay if it means the same."""
     inherited = {key: top.options.get(key) for key in ("lr", "weight_decay") if key in algorithm.arguments}
     inherited = {key: value for key, value in inherited.items() if value is not None}
-    if "weight_decay" not in inherited or "weight_decay" in entries:
+    if "weight_decay" not in inherited or _is_given("weight_decay", entries):
         return inherited
     meaning = algorithm.decay(algorithm.defaults | inherited | dict(given))
     if meaning is not None and meaning == top.decay:
@@ -107,12 +127,18 @@ def _inherited(
     return inherited
 
 
+def _is_given(key: str, entries: Mapping[str, Node]) -> bool:
+    return key in entries and not entries[key].is_unset
+
+
 def _read_arguments(
     algorithm: Algorithm, entries: Mapping[str, Node], ours: Iterable[str], problems: Problems
 ) -> tuple[dict[str, Any], dict[str, Place]]:
     given, ours = {}, own_keys(ours, algorithm)
     for key, node in entries.items():
-        if key in ours:
+        argument = algorithm.arguments.get(key)
+        # A structured config has None for what it leaves unset. Some arguments give None a meaning of their own.
+        if key in ours or (node.is_unset and argument and not argument.takes_none):
             continue
         with problems.collecting():
             if key in algorithm.arguments:
@@ -126,6 +152,11 @@ def _read_arguments(
             elif algorithm.takes_any_argument:
                 given[key] = values.ANYTHING.read(node)
                 _check_spelling(algorithm, key, node, problems)
+            elif key in _OTHER_NAMES:
+                raise node.place.error(
+                    f"{quoted(key)} is not a key here, nor an argument of {algorithm.name}.",
+                    _OTHER_NAMES[key],
+                )
             else:
                 known = [*algorithm.arguments, *ours]
                 raise values.unknown_key(key, node, known, f"a known key or an argument of {algorithm.name}")
@@ -134,11 +165,12 @@ def _read_arguments(
 
 def _check_spelling(algorithm: Algorithm, key: str, node: Node, problems: Problems) -> None:
     """A constructor with `**kwargs` swallows a misspelt argument."""
-    if meant := difflib.get_close_matches(key, [*algorithm.arguments, *BLOCK_KEYS], n=1, cutoff=0.9):
+    meant = difflib.get_close_matches(key, [*algorithm.arguments, *BLOCK_KEYS], n=1, cutoff=0.9)
+    if meant or key in _OTHER_NAMES:
         problems.warn(
             node.place,
             f"{quoted(key)} is not among the arguments that {algorithm.name} names, and it may ignore others.",
-            did_you_mean(meant),
+            _OTHER_NAMES.get(key) or did_you_mean(meant),
         )
 
 
@@ -161,7 +193,7 @@ def _tried(
     algorithm, given, extra = settings.algorithm, settings.given, settings.extra
     missing = [key for key, argument in algorithm.arguments.items() if argument.required and key not in given]
     for key in missing:
-        if key not in entries:  # Else its value has been refused already.
+        if not _is_given(key, entries):  # Else its value has been refused already.
             problems.error(place, f"{algorithm.name} needs a value for {key}.")
     if missing:
         return None

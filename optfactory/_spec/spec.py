@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from optfactory._problems import Place, Policy
 from optfactory._spec.algorithm import Algorithm, Decay
 from optfactory._spec.scales import BlockPattern, LayerDecay
+from optfactory._spec.schedules import Schedule
 from optfactory._spec.selectors import Selector
 
 
@@ -53,6 +54,7 @@ class Rule:
     lr_scale: float = 1.0
     allow_empty: bool = False
     allow_overlap: bool = False
+    schedule: Schedule | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,20 @@ class StageSpec:
     freezing: Freezing
     steps: int | None = None
     warmup_steps: int = 0
+    lr_scale: float = 1.0
+    schedule: Schedule | None = None
+    unfreeze_every: int | None = None
+
+
+class Recipe(NamedTuple):
+    """What the block does to every step, with its durations in steps."""
+
+    total_steps: int | None = None
+    steps_per_epoch: int | None = None
+    schedule: Schedule | None = None
+    clip_grad_norm: float | None = None
+    on_nonfinite: Literal["ignore", "error", "skip"] = "ignore"
+    monitor_every: int | None = None
 
 
 @dataclass(frozen=True)
@@ -78,3 +94,4 @@ class Spec:
     on_empty: Policy = "error"
     on_overlap: Policy = "warn"
     drop_frozen: bool = False
+    recipe: Recipe = field(default_factory=Recipe)

@@ -18,7 +18,8 @@ Collected = TypeVar("Collected", bound=Sized)
 Schema = dict[str, Any]
 
 # Editors that follow YAML 1.1 see `1e-3` as text.
-_NUMBER_AS_TEXT = {"type": "string", "pattern": r"^[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"}
+_NUMBER = r"[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
+_NUMBER_AS_TEXT = {"type": "string", "pattern": f"^{_NUMBER}( */ *{_NUMBER})?$"}
 BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -51,7 +52,7 @@ def any_case(words: Iterable[str]) -> str:
 def number(
     minimum: float | None = None, maximum: float | None = None, *, whole: bool = False
 ) -> ValueType[Any]:
-    """A number, also one that arrives as text. With a minimum it must be finite too."""
+    """A number, also as text or as a fraction. With a minimum it must be finite too."""
     what = "a whole number" if whole else "a number"
     if minimum is not None:
         what += f" of {minimum:g} or more" if maximum is None else f" from {minimum:g} to {maximum:g}"
@@ -61,7 +62,7 @@ def number(
     def read(node: Node) -> int | float:
         value = node.read()
         if isinstance(value, str):
-            value = read_scalar(value.strip())
+            value = _quotient(node, value) if value.count("/") == 1 else read_scalar(value.strip())
         if isinstance(value, bool) or not isinstance(value, int | float):
             has_comma = isinstance(value, str) and re.fullmatch(r"[-+]?[0-9]+,[0-9eE+-]+", value)
             raise expected(node, what, "Write a decimal point, and no comma." if has_comma else "")
@@ -73,6 +74,15 @@ def number(
     return ValueType(
         read, value_schema({"type": "integer" if whole else "number", **bounds}, _NUMBER_AS_TEXT)
     )
+
+
+def _quotient(node: Node, text: str) -> float | str:
+    above, below = (read_scalar(part.strip()) for part in text.split("/"))
+    if {type(above), type(below)} - {int, float}:
+        return text
+    if not below:
+        raise node.place.error(f"{quoted(text)} divides by zero.")
+    return float(above / below)
 
 
 def _read_boolean(node: Node) -> bool:
@@ -101,11 +111,7 @@ def _read_anything(node: Node) -> Any:
         return {key: _read_anything(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_read_anything(item) for item in value]
-    return (
-        read_scalar(value)
-        if isinstance(value, str) and re.match(_NUMBER_AS_TEXT["pattern"], value[:99])
-        else value
-    )
+    return read_scalar(value) if isinstance(value, str) and re.match(f"{_NUMBER}$", value[:99]) else value
 
 
 BOOLEAN = ValueType(_read_boolean, value_schema({"type": "boolean"}, {"enum": list(BOOLEAN_WORDS)}))

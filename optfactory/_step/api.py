@@ -49,3 +49,14 @@ def load_optimizer_state(optimizer: Optimizer, state_dict: Mapping[str, Any]) ->
     """
     optimizer, driver = driven(optimizer)
     return driver.checkpointer.load_by_name(optimizer, state_dict)
+
+
+def step_stats(optimizer: Optimizer) -> dict[str, float]:
+    """What `monitor_every` last measured, as a flat dict of numbers for any logger. Empty until then.
+
+    `skipped_steps` is always up to date, and is there without `monitor_every` too if steps may be skipped.
+    """
+    run = driven(optimizer)[1].run
+    recipe = run.timeline.recipe
+    has_count = run.stats or run.skipped_steps or (recipe.on_nonfinite == "skip" and not recipe.monitor_every)
+    return {**run.stats, "skipped_steps": run.skipped_steps} if has_count else {}

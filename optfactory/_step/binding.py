@@ -77,6 +77,7 @@ class _Method:
         return inspect.signature(MethodType(self.__func__, self))
 
     def __getattr__(self, name: str) -> Any:
+        """A scheduler announces itself only by asking for its mark, so that is how it is noticed."""
         if name == SCHEDULER_MARK:
             self._on_scheduler(self._owner.get())
         raise AttributeError(name)

@@ -10,10 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optfactory._algorithms.factory import OptimizerFactory
+from optfactory._checkpoint.format import OUR_KEYS
 from optfactory._plan.decisions import Decisions
+from optfactory._plan.timeline import Position
 from optfactory._spec.spec import Settings
 from optfactory._step.driver import Driver
-from optfactory._step.run import Run, Stage
+from optfactory._step.run import Run
 from optfactory.optim._groups import set_trainable
 from optfactory.optim._mixed import MixedOptimizer
 from optfactory.optim._options import Group
@@ -35,7 +37,8 @@ def build(decisions: Decisions, model: nn.Module, params: Sequence[nn.Parameter]
         }
         for group in decisions.groups
     ]
-    wanted = [at in decisions.stages[0].trainable for at in range(len(params))]
+    trainable = decisions.trainable_at_start()
+    wanted = [at in trainable for at in range(len(params))]
     changed = [param for param, flag in zip(params, wanted, strict=True) if param.requires_grad != flag]
 
     # A constructor may read the flags, so they are set first. Gradients go only once it has succeeded.
@@ -53,7 +56,8 @@ def build(decisions: Decisions, model: nn.Module, params: Sequence[nn.Parameter]
     run.note_rates(optimizer)
     Driver(run).attach(optimizer)
     if run.stages:
-        run.enter(optimizer, next(iter(run.stages)))
+        run.position = Position(next(iter(run.stages)), 0, "")
+    run.apply_stage(optimizer)
     return optimizer
 
 
@@ -62,27 +66,19 @@ def _new_run(
 ) -> Run:
     params = decisions.inventory.params
     trained = set().union(*(stage.trainable for stage in decisions.stages))
-    stages = {
-        stage.name: Stage(
-            stage.steps, stage.warmup_steps, frozenset(params[at].name for at in stage.trainable)
-        )
-        for stage in decisions.stages
-        if stage.name
-    }
     blocks = defaultdict(list)
     for at in sorted(trained):
         for block in params[at].blocks:
             blocks[block.path].append(params[at].name)
-    built = {group.get("name"): group for group in optimizer.param_groups}
     options = {
-        group.name: {
-            key: built[group.name][key] for key in (*group.options, "initial_lr") if key in built[group.name]
-        }
-        for group in decisions.groups
-        if group.name in built
+        group["name"]: {key: value for key, value in group.items() if key not in OUR_KEYS}
+        for group in optimizer.param_groups
+        if "name" in group
     }
     never_trained = frozenset(info.name for at, info in enumerate(params) if at not in trained)
-    return Run(factories, copy.deepcopy(options), stages, never_trained, changes_flags, dict(blocks))
+    return Run(
+        factories, copy.deepcopy(options), decisions.timeline, never_trained, changes_flags, dict(blocks)
+    )
 
 
 def _construct(

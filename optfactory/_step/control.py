@@ -2,27 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from optfactory._step.norms import norms
 from optfactory._step.run import Run
 
 
-@dataclass
 class Step:
-    """One update, as the controls see it and shape it."""
+    """One call of `step()`, as the controls see it and shape it."""
 
-    optimizer: Optimizer
-    cleanup: ExitStack
-    """Takes whatever must be put back after the update, whether or not that raises."""
-    scales: dict[str, float] = field(default_factory=dict)
-    """By parameter name: the factor of its group's rate for this update."""
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        self.cleanup = ExitStack()
+        """Takes whatever must be put back after the update, whether or not that raises."""
+        self.when_done: list[Callable[[], None]] = []
+        """Called after the cleanup, in reverse order, if the update was made."""
+        self.scales: dict[str, float] = {}
+        """By parameter name: the factor of its group's rate for this update."""
+        self.is_skipped = False
+        self.evaluation = 0
+        """How many sets of gradients there have been. Only a closure that is called again takes this past 1."""
+        self._grad_norms: list[Tensor] | None = None
+
+    def take_gradients(self) -> None:
+        self.evaluation += 1
+        self.scales, self._grad_norms = {}, None
 
     def scale(self, names: Iterable[str], factor: float) -> None:
         self.scales |= {name: self.scales.get(name, 1.0) * factor for name in names}
+
+    def group_grad_norms(self) -> list[Tensor]:
+        """The gradients are read once, however many controls ask."""
+        if self._grad_norms is None:
+            groups = self.optimizer.param_groups
+            found = norms(
+                (at, p, p.grad) for at, group in enumerate(groups) for p in group["params"] if p.requires_grad
+            )
+            zero = next(iter(found.values()), torch.zeros(())).new_zeros(())
+            # GradScaler hands a fused optimizer its gradients still scaled, and the scale beside them.
+            scale = getattr(self.optimizer, "grad_scale", None)
+            divisor = scale.to(zero.device).squeeze() if isinstance(scale, Tensor) else None
+            self._grad_norms = [found.get(at, zero) for at in range(len(groups))]
+            if divisor is not None:
+                self._grad_norms = [norm / divisor for norm in self._grad_norms]
+        return self._grad_norms
+
+    def grad_norm(self) -> Tensor:
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(self.group_grad_norms()))
+        return norm
 
 
 class Control:
@@ -30,11 +62,9 @@ class Control:
         self.run = run
 
     def is_due(self) -> bool:
-        """Whether `before` has work in the coming step. This is asked in every step, so it must be quick."""
-        return False
+        """Whether it has work in the coming step. This is asked in every step, so it must be quick."""
+        raise NotImplementedError
 
     def before(self, step: Step) -> None:
         """The gradients exist, and no weight has moved. With a closure, this follows each call of it."""
-
-    def after(self, optimizer: Optimizer) -> None:
-        """The step is complete, and all that was changed for it has been put back."""
+        raise NotImplementedError

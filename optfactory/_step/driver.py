@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
@@ -17,21 +16,36 @@ from optfactory._step.audit import ModelAudit
 from optfactory._step.binding import bind
 from optfactory._step.control import Control, Step
 from optfactory._step.gradient_audit import GradientAudit
+from optfactory._step.gradients import Clipping, NonFiniteGuard
+from optfactory._step.monitor import Monitor
 from optfactory._step.rate_audit import RateAudit, check_initial_rates
 from optfactory._step.run import Run
 from optfactory._step.scaling import Scaler
-from optfactory._step.stages import Stages, Warmup
+from optfactory._step.schedule import Schedule
+from optfactory._step.stages import Resting, StageRates
 from optfactory._torch_private import (
     add_hook_tables,
+    called_by_dcp,
+    hooks_set_aside,
     never_compiled,
     not_compiled_itself,
     step_without_hooks,
     with_step_hooks,
 )
+from optfactory.optim._base import has_known_state
 from optfactory.optim._shards import local_values, sum_over_shards
 
-CONTROLS: Sequence[type[Control]] = (Stages, ModelAudit, GradientAudit, RateAudit, Warmup)
-"""In the order of their `before`. Their `after` comes in the opposite order."""
+CONTROLS: Sequence[type[Control]] = (
+    Resting,
+    ModelAudit,
+    GradientAudit,
+    RateAudit,
+    NonFiniteGuard,
+    Monitor,
+    Clipping,
+    Schedule,
+    StageRates,
+)
 
 _ATTRIBUTE = "_optfactory_driver"
 _METHODS = ("step", "state_dict", "load_state_dict", "__reduce_ex__")
@@ -58,6 +72,8 @@ class Driver:
     def attach(self, optimizer: Optimizer) -> None:
         add_hook_tables(optimizer)
         vars(optimizer)[_ATTRIBUTE] = self
+        Optimizer.register_state_dict_post_hook(optimizer, self.checkpointer.after_class_saved)
+        Optimizer.register_load_state_dict_post_hook(optimizer, self.checkpointer.after_class_loaded)
         functions = _step_function(type(optimizer)), state_dict, load_state_dict, __reduce_ex__  # type: ignore[arg-type]
         bind(
             optimizer,
@@ -69,35 +85,50 @@ class Driver:
     def step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         own_step = step_without_hooks(type(optimizer))
         closure = args[0] if args else kwargs.get("closure")
-        if self._dcp_takes_step(optimizer):
-            return None
-        if closure is None and self._only_makes_state(optimizer):
-            return own_step(optimizer, *args, **kwargs)
-        with ExitStack() as cleanup:
-            if due := self._due_controls():
-                prepare = functools.partial(self._prepare, due, optimizer, cleanup)
-                if not callable(closure):
-                    prepare()
-                elif args:
-                    args = (_then(closure, prepare, cleanup), *args[1:])
-                else:
-                    kwargs = {**kwargs, "closure": _then(closure, prepare, cleanup)}
+        due = self._due_controls(optimizer, closure)
+        if due is None:
+            return None if called_by_dcp() else own_step(optimizer, *args, **kwargs)
+        if not due:
             result = own_step(optimizer, *args, **kwargs)
-        self._finish(optimizer)
+            self._finish(optimizer, ())
+            return result
+        step = Step(optimizer)
+        try:
+            with step.cleanup:
+                if not callable(closure):
+                    self._prepare(due, step, None)
+                elif args:
+                    args = (functools.partial(self._evaluate, closure, due, step), *args[1:])
+                else:
+                    kwargs = {**kwargs, "closure": functools.partial(self._evaluate, closure, due, step)}
+                result = own_step(optimizer, *args, **kwargs)
+            self._finish(optimizer, step.when_done)
+        except _SkippedError as skipped:
+            return skipped.args[0]
+        finally:
+            step.when_done.clear()
         return result
 
     @never_compiled
-    def _dcp_takes_step(self, optimizer: Optimizer) -> bool:
-        return self.checkpointer.dcp.takes_step(optimizer)
+    def _due_controls(self, optimizer: Optimizer, closure: object) -> list[Control] | None:
+        """None for a step that is taken only to make the state, and is no step of the run."""
+        if self.checkpointer.dcp.takes_step(optimizer):
+            return None
+        if self.run.is_new and closure is None and self._only_makes_state(optimizer):
+            return None
+        if self.run.awaits_length:
+            raise RuntimeError(
+                "The config needs the length of the run. Give Composer's Trainer algorithms=[StagedTraining()]."
+            )
+        return [control for control in self._controls if control.is_due()]
 
-    @never_compiled
     def _only_makes_state(self, optimizer: Optimizer) -> bool:
         """Whether this is a first step with zero rates and zero gradients, as torchtitan takes before a load.
 
         The first step of a warm-up may have zero rates too, and one rank's share of its gradients may be zero.
         """
         groups = optimizer.param_groups
-        if not self.run.is_new or any(group.get("lr") is None or group["lr"] for group in groups):
+        if any(group.get("lr") is None or group["lr"] for group in groups):
             return False
         params = [param for group in groups for param in group["params"]]
         grads = {param: local_values(param.grad) for param in params if param.grad is not None}
@@ -105,24 +136,30 @@ class Driver:
         nonzero = sum_over_shards(params, {param: float(grad.any()) for param, grad in grads.items()})
         return any(present.values()) and not any(nonzero.values())
 
-    @never_compiled
-    def _due_controls(self) -> list[Control]:
-        return [control for control in self._controls if control.is_due()]
+    def _evaluate(
+        self, closure: Callable[..., Any], due: Sequence[Control], step: Step, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The closure makes the gradients, so the controls follow it. It sees the groups as they usually are."""
+        step.cleanup.close()
+        loss = closure(*args, **kwargs)
+        self._prepare(due, step, loss)
+        return loss
 
     @never_compiled
-    def _prepare(self, controls: Sequence[Control], optimizer: Optimizer, cleanup: ExitStack) -> None:
-        step = Step(optimizer, cleanup)
-        for control in controls:
+    def _prepare(self, due: Sequence[Control], step: Step, loss: Any) -> None:
+        step.take_gradients()
+        for control in due:
             control.before(step)
+            if step.is_skipped:
+                raise _SkippedError(loss)
         if step.scales:
-            self._scaler.apply(optimizer, step.scales, cleanup)
+            self._scaler.apply(step.optimizer, step.scales, step.cleanup)
 
     @never_compiled
-    def _finish(self, optimizer: Optimizer) -> None:
-        self.run.is_new = False
-        self.run.steps_on_these_flags += 1
-        for control in reversed(self._controls):
-            control.after(optimizer)
+    def _finish(self, optimizer: Optimizer, callbacks: Sequence[Callable[[], None]]) -> None:
+        for callback in reversed(callbacks):
+            callback()
+        self.run.count_step(optimizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plain data, without the model: a copy of an optimizer must not drag that along."""
@@ -131,21 +168,13 @@ class Driver:
         saved["factories"] = {
             name: (factory.cls, factory.arguments) for name, factory in run.factories.items()
         }
-        saved["stages"] = {name: stage._asdict() for name, stage in run.stages.items()}
+        saved["timeline"] = run.timeline.plain()
         saved["position"] = run.position and tuple(run.position)
         return _stable("_restore_driver"), (saved,)
 
 
-def _then(closure: Callable[..., Any], prepare: Callable[[], None], cleanup: ExitStack) -> Callable[..., Any]:
-    """The closure makes the gradients, so the controls follow it. It sees the groups as they usually are."""
-
-    def closure_then_prepare(*args: Any, **kwargs: Any) -> Any:
-        cleanup.close()
-        loss = closure(*args, **kwargs)
-        prepare()
-        return loss
-
-    return closure_then_prepare
+class _SkippedError(Exception):
+    """Leaves the class's step from inside its closure, with the loss."""
 
 
 # The optimizer's own methods. Each finds the driver on the optimizer, since a scheduler rebinds `step`.
@@ -155,9 +184,19 @@ def _then(closure: Callable[..., Any], prepare: Callable[[], None], cleanup: Exi
 def _step_function(cls: type[Optimizer]) -> Callable[..., Any]:
     """torch's wrapper goes around the driver, so users' hooks fire once and see the usual groups."""
 
+    # A base class has that wrapper too, so `super().step()` would run them again.
+    has_base_with_step = (
+        not has_known_state(cls)
+        and sum("step" in vars(base) for base in cls.__mro__ if base is not Optimizer) > 1
+    )
+
     @functools.wraps(step_without_hooks(cls), updated=())
     def step(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(optimizer, _ATTRIBUTE).step(optimizer, args, kwargs)
+        driver = getattr(optimizer, _ATTRIBUTE)
+        if not has_base_with_step:
+            return driver.step(optimizer, args, kwargs)
+        with hooks_set_aside(optimizer, "step"):
+            return driver.step(optimizer, args, kwargs)
 
     step.__name__ = "step"
     return with_step_hooks(step)

@@ -10,6 +10,7 @@ from optfactory._explain.folding import fold
 from optfactory._problems import some
 from optfactory._step.control import Control, Step
 from optfactory._step.run import Run
+from optfactory._torch_private import is_fsdp1_shard
 from optfactory.optim._groups import entries
 
 _FIRST_STEPS = 5
@@ -29,7 +30,11 @@ class GradientAudit(Control):
 
     def before(self, step: Step) -> None:
         # Under FSDP1, a rank gets no gradient for a parameter of which it holds nothing.
-        params = {name: param for name, param, _ in entries(step.optimizer) if param.numel()}
+        params = {
+            name: param
+            for name, param, _ in entries(step.optimizer)
+            if not is_fsdp1_shard(param) or param.numel()
+        }
         frozen = self.run.never_trained | self.run.resting()
         if self.run.steps_on_these_flags == 0:
             trained = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from torch.optim import Optimizer
 
@@ -23,33 +24,33 @@ class RateAudit(Control):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._last_spread = math.nan
-        self._last_look = -1
         self._were_alike = False
-        self._rates_before: list[tuple[Group, float]] = []
 
     def is_due(self) -> bool:
         steps = self.run.steps_on_these_flags
-        return steps < _FIRST_STEPS or steps % _INTERVAL == 0 or self._were_alike
+        return not self.run.is_scheduled and (
+            steps < _FIRST_STEPS or steps % _INTERVAL == 0 or self._were_alike
+        )
 
     def before(self, step: Step) -> None:
-        if self._last_look == self.run.steps_on_these_flags != 0:
-            return  # The closure has been called again.
-        self._last_look = self.run.steps_on_these_flags
+        if step.evaluation > 1:
+            return
         planned = [group for group in step.optimizer.param_groups if group.get("name") in self.run.rates]
         # A group that stays at a rate of 0, as it does under most schedulers, would hide the others.
         groups = [g for g in planned if g["lr"] is not None and (self.run.rates[g["name"]] or g["lr"])]
-        self._rates_before = [(group, float(group["lr"])) for group in groups]
+        step.when_done.append(
+            partial(self._notice_own_rates, [(group, float(group["lr"])) for group in groups])
+        )
         self._check_wipe(groups)
         self._check_ratios(
             [group for group in groups if any(param.requires_grad for param in group["params"])]
         )
         self._check_decay(groups)
 
-    def after(self, optimizer: Optimizer) -> None:
-        if self._rates_before:
-            before, self._rates_before = self._rates_before, []
-            for group in (group for group, rate in before if float(group["lr"]) != rate):
-                self.run.rates.pop(group["name"], None)  # The class sets this rate itself.
+    def _notice_own_rates(self, before: list[tuple[Group, float]]) -> None:
+        """Some classes set a group's rate themselves."""
+        for group in (group for group, rate in before if float(group["lr"]) != rate):
+            self.run.rates.pop(group["name"], None)
 
     def _check_wipe(self, groups: list[Group]) -> None:
         rates = {float(group["lr"]) for group in groups}
@@ -73,6 +74,9 @@ class RateAudit(Control):
             planned = self.run.rates[group["name"]]
             return float(group["lr"]) / planned if planned else math.inf
 
+        # A group that the plan all but holds still is too slow for some schedulers to touch.
+        fastest = max(self.run.rates.values(), default=0)
+        groups = [g for g in groups if max(float(g["lr"]), self.run.rates[g["name"]]) >= fastest * 1e-6]
         if not groups or not any(map(factor, groups)):
             return
         low, high = min(groups, key=factor), max(groups, key=factor)
@@ -123,7 +127,7 @@ def check_initial_rates(run: Run, optimizer: Optimizer) -> None:
         if _presets_initial_rate(run, group) and "max_lr" not in group
     ]
     changed = [g for g in groups if not math.isclose(g["lr"], g.get("initial_lr", g["lr"]), rel_tol=1e-6)]
-    if changed and run.is_new:
+    if changed and run.is_new and not run.is_scheduled:
         rates = some(
             [
                 f"{g['name']} has lr {float(g['lr']):g} and initial_lr {float(g['initial_lr']):g}"

@@ -5,24 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optfactory._algorithms.factory import OptimizerFactory
-from optfactory._checkpoint.format import HAS_STATE, Position
+from optfactory._checkpoint import format
+from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, Progress
 from optfactory._model.inventory import named_parameters
-from optfactory._problems import some, warn
+from optfactory._plan.timeline import Position, Timeline
+from optfactory._problems import quoted, some, warn
 from optfactory._torch_private import refresh_fsdp2
-from optfactory.optim._groups import entries, is_named, set_trainable
+from optfactory.optim._groups import entries, is_named, set_rate, set_trainable
 from optfactory.optim._options import Group
-
-
-class Stage(NamedTuple):
-    steps: int | None
-    warmup_steps: int
-    trainable: frozenset[str]
 
 
 @dataclass(eq=False)
@@ -31,7 +26,7 @@ class Run:
 
     factories: Mapping[str, OptimizerFactory]
     planned_options: Mapping[str, Group]
-    stages: Mapping[str, Stage]
+    timeline: Timeline
     never_trained: frozenset[str]
     changes_flags: bool
     """Whether the build froze or unfroze anything."""
@@ -43,39 +38,53 @@ class Run:
     rates: dict[str, float] = field(default_factory=dict)
     """Each group's rate before any scheduler: the config's, or a checkpoint's where that has won."""
     is_new: bool = True
-    """No step has been taken and nothing has been loaded."""
+    """No step has been taken, here or before a checkpoint that was loaded."""
     warned_of: set[str] = field(default_factory=set)
+    steps: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    stats: dict[str, float] = field(default_factory=dict)
+    """The monitor's latest measurements."""
+    awaits_length: bool = False
+    """The timeline is provisional, since the trainer that knows the length of the run does not exist yet."""
     model: nn.Module | None = None
 
     def __post_init__(self) -> None:
-        sets = [stage.trainable for stage in self.stages.values()]
-        self.ever_trainable = frozenset[str]().union(*sets)
-        self.sometimes_frozen = self.ever_trainable - self.ever_trainable.intersection(*sets)
         self.steps_on_these_flags = 0
+        self.scheduled_rates: dict[str | None, float] = {}
+        """By the group's name: the rate that was last written into it."""
+        self.unchecked_progress: Mapping[str, Progress] = {}
+        self.follow(self.timeline)
+
+    def follow(self, timeline: Timeline) -> None:
+        self.timeline, self.stages = timeline, timeline.stages
+        self.is_scheduled, self._counts_steps = timeline.is_scheduled, timeline.counts_steps
+        self._descriptions = {name: timeline.describe(name) for name in self.planned_options}
+        self.ever_trainable = frozenset[str]().union(*(stage.trainable for stage in self.stages.values()))
+        self.sometimes_frozen = self._frozen_in(list(self.stages))
 
     @property
     def stage_names(self) -> Collection[str]:
         return self.stages.keys()
 
-    @property
-    def stage(self) -> Stage | None:
-        return self.stages[self.position.stage] if self.position else None
-
     def is_trained(self, name: str, param: Tensor) -> bool:
         return param.requires_grad or name in self.ever_trainable
 
     def resting(self) -> frozenset[str]:
-        """What other stages train, and the current one does not."""
-        return self.sometimes_frozen - self.stage.trainable if self.stage else frozenset()
+        """What trains at other times, and not now."""
+        return self.ever_trainable - self.timeline.trainable(self.position) if self.position else frozenset()
 
     def resting_from_here(self) -> frozenset[str]:
-        """The same for the current stage or any later one."""
-        later = (
-            list(self.stages.values())[list(self.stages).index(self.position.stage) :]
-            if self.position
-            else []
+        """The same for now or any later time."""
+        names = list(self.stages)
+        return self.resting() | self._frozen_in(
+            names[names.index(self.position.stage) + 1 :] if self.position else []
         )
-        return self.ever_trainable - self.ever_trainable.intersection(*(stage.trainable for stage in later))
+
+    def _frozen_in(self, names: Sequence[str]) -> frozenset[str]:
+        previous = dict(zip(self.stages, ("", *self.stages), strict=False))
+        sets = (self.timeline.trainable(Position(name, 0, previous[name])) for name in names)
+        return self.ever_trainable - self.ever_trainable.intersection(*sets)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned_of:
@@ -85,30 +94,74 @@ class Run:
     # Moving through the stages.
 
     def enter(self, optimizer: Optimizer, name: str) -> None:
-        if not self.position or name != self.position.stage:
-            self.position = Position(name, 0, self.position.stage if self.position else "")
-        self.apply_stage(optimizer)
+        assert self.position
+        if name != self.position.stage:
+            self.position = Position(name, 0, self.position.stage)
+            self.apply_stage(optimizer)
+        elif self._set_flags(optimizer) and self.model is not None:
+            refresh_fsdp2(self.model)
 
-    def move_to(self, optimizer: Optimizer, position: Position) -> None:
-        """Take up a position, or the next stage's start if the position is at its stage's end."""
-        self.position, steps = position, self.stages[position.stage].steps
-        if (
-            steps is not None
-            and position.stage_step >= steps
-            and position.stage != next(reversed([*self.stages]))
-        ):
-            names = list(self.stages)
-            self.enter(optimizer, names[names.index(position.stage) + 1])
-        else:
-            self._record_position(optimizer)
-
-    def resume(self, optimizer: Optimizer, took_other_rates: bool) -> None:
+    def count_step(self, optimizer: Optimizer) -> None:
         self.is_new = False
+        self.steps += 1
+        self.steps_on_these_flags += 1
+        if position := self.position:
+            stage, step = self.stages[position.stage], position.stage_step + 1
+            self.position = self.timeline.settled(Position(position.stage, step, position.previous_stage))
+            is_turn = (
+                stage.unfreeze_every
+                and step % stage.unfreeze_every == 0
+                and step < stage.unfreeze_every * len(stage.turns)
+            )
+            if is_turn or self.position.stage != position.stage:
+                self.apply_stage(optimizer)
+                return
+        self._write_groups(optimizer)
+
+    def count_skip(self, optimizer: Optimizer) -> None:
+        self.skipped_steps += 1
+        self.skipped_in_a_row += 1
+        self._write_groups(optimizer)
+
+    def resume(self, optimizer: Optimizer, progress: Mapping[str, Progress], took_other_rates: bool) -> None:
+        self.stats = {}
         if took_other_rates:
             self.note_rates(optimizer)
-        if self.stages and (position := Position.of(optimizer.param_groups[0])):
-            self.move_to(optimizer, position)
+        if self.stages and (position := format.Position.of(optimizer.param_groups[0])):
+            self.position = self.timeline.settled(position)
+        for saved in progress.values():
+            self.steps, self.skipped_steps, self.skipped_in_a_row, _ = saved
+        # Accelerate loads a new optimizer's own state dict. Only what all ranks hold alike can tell that apart.
+        has_come_on = self.steps or (
+            self.position and (self.position.stage_step or self.position.previous_stage)
+        )
+        has_moved_rate = any(g.get("lr") != g.get("initial_lr", g.get("lr")) for g in optimizer.param_groups)
+        self.is_new = self.is_new and not has_come_on and not (has_moved_rate and not self.is_scheduled)
+        for group in optimizer.param_groups:
+            if (own := progress.get(group.get("name", ""))) and own.run_schedule and not self.is_scheduled:
+                set_rate(group, float(group.get("initial_lr", group["lr"])))
         self.apply_stage(optimizer)
+
+    def check_schedule(self, progress: Mapping[str, Progress], is_exact: bool) -> None:
+        if self.awaits_length:
+            self.unchecked_progress = progress if is_exact else {}
+            return
+        steps, total = (
+            max((saved.run_step for saved in progress.values()), default=0),
+            self.timeline.recipe.total_steps,
+        )
+        changes = {
+            (saved.run_schedule or "none", self._descriptions[name] or "none")
+            for name, saved in progress.items()
+            if name in self._descriptions and saved.run_schedule != self._descriptions[name]
+        }
+        if is_exact and changes:
+            was, now = min(changes)
+            cause = f"its schedule was {quoted(was)}, and the config's is {quoted(now)}."
+            warn(CHECKPOINT.say(cause, f"The run goes on from step {steps:,} under the config's."))
+        elif not is_exact and self.is_scheduled and total and steps >= total:
+            cause = f"it has taken {steps:,} steps, so the config's schedule of {total:,} is already over."
+            warn(CHECKPOINT.say(cause, "Count those steps in total_steps."))
 
     def note_rates(self, optimizer: Optimizer) -> None:
         rates = {
@@ -130,22 +183,38 @@ class Run:
         """Bring the groups and the model's flags in line with the position."""
         if self.position:
             self.refresh_names(optimizer)
-            self._record_position(optimizer)
-            for group in optimizer.param_groups:
-                # DCP's flat format hands back only the keys that it finds in the live groups.
-                group.setdefault(HAS_STATE, "")
             if self._set_flags(optimizer) and self.model is not None:
                 refresh_fsdp2(self.model)
             self.steps_on_these_flags = 0
+        for group in optimizer.param_groups if self.position or self._counts_steps else ():
+            # DCP's flat format hands back only the keys that it finds in the live groups.
+            group.setdefault(HAS_STATE, "")
+        self._write_groups(optimizer)
 
-    def _record_position(self, optimizer: Optimizer) -> None:
+    def scheduled_rate(self, group: Group) -> float:
+        base = float(group.setdefault("initial_lr", float(group["lr"])))
+        return base * self.timeline.factor(group.get("name", ""), self.steps, self.position)
+
+    def _write_groups(self, optimizer: Optimizer) -> None:
+        """The groups hold all that a resume needs, and the rates of the coming step."""
         position = self.position._asdict() if self.position else {}
-        for group in optimizer.param_groups:
+        for group in optimizer.param_groups if position or self._counts_steps else ():
             group.update(position)
+            if self._counts_steps:
+                schedule = self._descriptions.get(group.get("name", ""), "")
+                group.update(
+                    Progress(self.steps, self.skipped_steps, self.skipped_in_a_row, schedule)._asdict()
+                )
+            if self.is_scheduled:
+                set_rate(group, rate := self.scheduled_rate(group))
+                self.scheduled_rates |= {group["name"]: rate} if "name" in group else {}
 
     def _set_flags(self, optimizer: Optimizer) -> bool:
         """Returns whether any flag changed."""
         frozen = frozenset() if self.force_trainable else self.resting()
+        self.sometimes_frozen |= (
+            frozen  # After set_stage, other parameters may be new to a stage, and wait their turn.
+        )
         varying = [entry for entry in entries(optimizer) if entry.name in self.sometimes_frozen]
         changed = any(param.requires_grad == (name in frozen) for name, param, _ in varying)
         for name, param, _ in varying:

@@ -26,8 +26,8 @@ from optfactory.optim._options import (
     pair,
 )
 
-ADAM = Formula(adam, ("exp_avg", "exp_avg_sq"), coefficients=9)
-AMSGRAD = Formula(amsgrad, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), coefficients=9)
+ADAM = Formula(adam, ("exp_avg", "exp_avg_sq"), coefficients=10)
+AMSGRAD = Formula(amsgrad, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), coefficients=10)
 
 
 class DecoupledAdamW(ElementwiseOptimizer):
@@ -75,8 +75,15 @@ class DecoupledAdamW(ElementwiseOptimizer):
 
     def _coefficients(self, group: Group, phase: float) -> Coefficients:
         beta1, beta2 = map(float, group["betas"])
-        mix1 = (1 - beta1) * descent(group)
-        return (*self._keep_and_lr(group), beta1, mix1, beta2, 1 - beta2, *_corrections(group, phase))
+        return (
+            *self._keep_and_lr(group),
+            descent(group),
+            beta1,
+            1 - beta1,
+            beta2,
+            1 - beta2,
+            *_corrections(group, phase),
+        )
 
     def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
         return adam_direction(moments[0], moments[-1], *_corrections(group, max(state["step"], 1)))

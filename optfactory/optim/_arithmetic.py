@@ -15,6 +15,8 @@ from torch import Tensor, lerp, maximum, sign, sqrt, where
 
 Values = tuple[Tensor, ...]
 Coefficients = tuple[float, ...]
+GRAD_SCALE = 2
+"""The index of the coefficient that multiplies the gradient."""
 
 
 class Formula(NamedTuple):
@@ -25,7 +27,8 @@ class Formula(NamedTuple):
     moments: tuple[str, ...]
     """The moments' keys in a parameter's state."""
     coefficients: int
-    """How many it takes. The first two are `keep`, the share of the weight that decay leaves, and `lr`."""
+    """How many it takes. The first three are the share of the weight that decay leaves, the rate, and the
+    factor of the gradient, which serves clipping and `maximize`."""
     measure: Callable[[Values, Coefficients], Tensor] | None = None
     """From the same arguments to a quantity whose norm the optimizer wants before it updates."""
 
@@ -42,14 +45,15 @@ def to_bits(value: Tensor) -> Tensor:
 
 def lion(values: Values, coefficients: Coefficients) -> Values:
     grad, weight, exp_avg = values
-    keep, lr, mix1, mix2, clip = coefficients
-    grad = grad * clip
+    keep, lr, scale, mix1, mix2 = coefficients
+    grad = grad * scale
     return weight * keep - lr * sign(lerp(exp_avg, grad, mix1)), lerp(exp_avg, grad, mix2)
 
 
 def adam(values: Values, coefficients: Coefficients) -> Values:
     grad, weight, exp_avg, exp_avg_sq = values
-    keep, lr, beta1, mix1, beta2, mix2, unbias1, unbias2, eps = coefficients
+    keep, lr, scale, beta1, mix1, beta2, mix2, unbias1, unbias2, eps = coefficients
+    grad = grad * scale
     exp_avg = exp_avg * beta1 + grad * mix1
     exp_avg_sq = exp_avg_sq * beta2 + grad * mix2 * grad
     direction = adam_direction(exp_avg, exp_avg_sq, unbias1, unbias2, eps)
@@ -58,7 +62,7 @@ def adam(values: Values, coefficients: Coefficients) -> Values:
 
 def amsgrad(values: Values, coefficients: Coefficients) -> Values:
     grad, weight, exp_avg, exp_avg_sq, peak = values
-    keep, lr, _, _, _, _, unbias1, unbias2, eps = coefficients
+    keep, lr, _, _, _, _, _, unbias1, unbias2, eps = coefficients
     _unused, exp_avg, exp_avg_sq = adam((grad, weight, exp_avg, exp_avg_sq), coefficients)
     peak = maximum(peak, exp_avg_sq)
     direction = adam_direction(exp_avg, peak, unbias1, unbias2, eps)
@@ -71,29 +75,31 @@ def adam_direction(first: Tensor, second: Tensor, unbias1: float, unbias2: float
 
 def sgd(values: Values, coefficients: Coefficients) -> Values:
     grad, weight = values
-    keep, lr = coefficients
-    return (weight * keep - lr * grad,)
+    keep, lr, scale = coefficients
+    return (weight * keep - lr * (grad * scale),)
 
 
 def heavy_ball(values: Values, coefficients: Coefficients) -> Values:
     grad, weight, velocity = values
-    keep, lr, momentum, mix = coefficients
+    keep, lr, scale, momentum, mix = coefficients
+    grad = grad * scale
     velocity = velocity * momentum + grad * mix
     return weight * keep - lr * velocity, velocity
 
 
 def nesterov(values: Values, coefficients: Coefficients) -> Values:
     grad, weight, velocity = values
-    keep, lr, momentum, mix = coefficients
+    keep, lr, scale, momentum, mix = coefficients
+    grad = grad * scale
     velocity = velocity * momentum + grad * mix
-    return weight * keep - lr * (grad * mix + velocity * momentum), velocity
+    return weight * keep - lr * (grad + velocity * momentum), velocity
 
 
 # Measures.
 
 
 def gradient(values: Values, coefficients: Coefficients) -> Tensor:
-    return values[0]
+    return values[0] * coefficients[2]
 
 
 def next_moment(values: Values, coefficients: Coefficients) -> Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, overload
 
 import torch
@@ -36,6 +37,8 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
     _allowed: ClassVar[Mapping[str, Allowed]] = COMMON
     _listed_when_set: ClassVar[frozenset[str]] = frozenset({"maximize"})
     """Options that groups hold only when they are on. DCP cannot load a checkpoint that lacks a group's key."""
+
+    _grad_factor: Tensor | None = None
 
     def __init__(self, params: ParamsT, backend: Backend, **defaults: Any) -> None:
         BACKEND.check("backend", backend)
@@ -152,6 +155,15 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
         self._forget_groups()
 
     # The step.
+
+    @contextmanager
+    def _gradients_scaled(self, factor: Tensor) -> Iterator[None]:
+        """Steps inside this block act as if the gradients had been multiplied by `factor`."""
+        self._grad_factor = factor
+        try:
+            yield
+        finally:
+            self._grad_factor = None
 
     @overload
     def step(self, closure: None = None) -> None: ...

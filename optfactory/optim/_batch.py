@@ -53,6 +53,8 @@ class Batch:
     """This rank's gradients, its weights, and then each kind of moment."""
     memory: Memory | None = None
     """What `locate` gives, once it is known."""
+    grad_factor: Tensor | None = None
+    """Multiplies the gradients as they are read. It stays a tensor, so that no one waits for its device."""
     irregularity: str | None = None
     """Why these tensors cannot be walked as plain runs of memory, if they cannot."""
 

@@ -107,6 +107,7 @@ class ElementwiseOptimizer(BaseOptimizer):
 
     def _apply(self, batches: list[Batch]) -> None:
         for batch in batches:
+            batch.grad_factor = self._grad_factor
             _kernels.choose(self.backend, batch)  # A refusal must come before any change.
         for batch in batches:
             if self._has_counter(batch.group, batch.key.dtypes[1:]):

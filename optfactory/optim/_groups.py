@@ -54,3 +54,10 @@ def set_trainable(param: Tensor, trainable: bool) -> None:
         param.requires_grad = trainable  # A lazy parameter refuses requires_grad_().
     if not trainable:
         param.grad = None  # A stale gradient would keep moving it.
+
+
+def set_rate(group: Group, rate: float) -> None:
+    if isinstance(group["lr"], Tensor):
+        group["lr"].fill_(rate)  # A compiled step holds on to this tensor.
+    else:
+        group["lr"] = rate

@@ -39,7 +39,7 @@ class BaseLion(ElementwiseOptimizer):
 
     def _lion_coefficients(self, group: Group, scale: float = 1.0, clip: float = 1.0) -> Coefficients:
         beta1, beta2 = map(float, group["betas"])
-        return (*self._keep_and_lr(group, scale), 1 - beta1, 1 - beta2, clip * descent(group))
+        return (*self._keep_and_lr(group, scale), clip * descent(group), 1 - beta1, 1 - beta2)
 
     def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
         return moments[0].lerp(grad, 1 - float(group["betas"][0])).sign()

@@ -145,9 +145,10 @@ class MixedOptimizer(GroupFinder, ReducesMetrics, Optimizer):
         share = {key: state[key] for key in keys if key in state}
         if not has_known_state(type(self._members[name])):
             prefix = self._prefix(name)
-            others = tuple(f"{other}/" for other in self._members if other != name)
-            named = (key for key in state if isinstance(key, str) and not key.startswith(others))
-            share |= {key.removeprefix(prefix): state[key] for key in named if key.startswith(prefix)}
+            for key in (key for key in state if isinstance(key, str)):
+                marked = next((f"{other}/" for other in self._members if key.startswith(f"{other}/")), "")
+                if marked == prefix:
+                    share[key.removeprefix(prefix)] = state[key]
         return share
 
     def _from_member(self, name: str, state: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -23,9 +23,9 @@ from optfactory.optim._options import (
     StateDtype,
 )
 
-SGD = Formula(sgd, (), coefficients=2)
-HEAVY_BALL = Formula(heavy_ball, ("momentum_buffer",), coefficients=4)
-NESTEROV = Formula(nesterov, ("momentum_buffer",), coefficients=4)
+SGD = Formula(sgd, (), coefficients=3)
+HEAVY_BALL = Formula(heavy_ball, ("momentum_buffer",), coefficients=5)
+NESTEROV = Formula(nesterov, ("momentum_buffer",), coefficients=5)
 
 
 class DecoupledSGDW(ElementwiseOptimizer):
@@ -87,9 +87,9 @@ class DecoupledSGDW(ElementwiseOptimizer):
     def _coefficients(self, group: Group, phase: float) -> Coefficients:
         keep, lr = self._keep_and_lr(group)
         if not group["momentum"]:
-            return keep, lr * descent(group)
+            return keep, lr, descent(group)
         dampening = 0 if phase == 1 else group["dampening"]  # As in torch, the first gradient counts in full.
-        return keep, lr, group["momentum"], (1 - dampening) * descent(group)
+        return keep, lr, descent(group), group["momentum"], 1 - dampening
 
     def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
         if not moments:

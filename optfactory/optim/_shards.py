@@ -78,7 +78,7 @@ def sum_over_shards(params: Sequence[Tensor], local: Mapping[Tensor, float]) -> 
     totals = dict(local)
     sharded = defaultdict(list)
     for param in params if is_distributed() else ():
-        for ranks in _sharding_groups(param):
+        for ranks in sharding_groups(param):
             sharded[ranks].append(param)
     for ranks, members in sharded.items():
         sums = torch.tensor([totals.get(param, 0.0) for param in members], dtype=torch.float64)
@@ -93,7 +93,7 @@ def all_reduce(values: Tensor, ranks: dist.ProcessGroup | None = None) -> Tensor
     return values.cpu()
 
 
-def _sharding_groups(param: Tensor) -> list[dist.ProcessGroup | None]:
+def sharding_groups(param: Tensor) -> list[dist.ProcessGroup | None]:
     if is_dtensor(param):
         split = [dim for dim, placement in enumerate(param.placements) if not placement.is_replicate()]
         return [param.device_mesh.get_group(dim) for dim in split]

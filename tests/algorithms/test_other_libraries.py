@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from optfactory import ConfigError, ConfigWarning, build_optimizer, load_optimizer_state
-from tests.training.runs import assert_equal
+from tests.training.runs import Run, assert_equal, assert_same_weights, config
 
 # With the least number of its classes that must work bare. The others wrap a second optimizer or a model.
 LIBRARIES = {"timm.optim": 21, "optimi": 8, "schedulefree": 9, "pytorch_optimizer": 114}
@@ -216,3 +216,45 @@ def test_loading_by_name_into_the_same_config_is_a_resume_too(subjects):
 
     # ASGD keeps its progress in its lr, and here the config's lr wins.
     assert not (found := faults(but(subjects, "ASGD"), check)), found
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.parametrize("name", ["optimi.AdamW", "pytorch_optimizer.AdamP", "prodigyopt.Prodigy"])
+def test_a_count_in_the_group_goes_through_dcp(name, tmp_path):
+    run = Run(config(name, param_groups=[]))
+    for cut in (0, 3):
+        run.until(cut).save_dcp(tmp_path / str(cut))
+        run = Run(config(name, param_groups=[])).load_dcp(tmp_path / str(cut))
+    assert_same_weights(run.until(END), Run(config(name, param_groups=[])).until(END))
+
+
+def test_by_name_the_configs_settings_win_under_whatever_key_the_class_keeps_them():
+    saved = (
+        Run({"name": "optimi.AdamW", "lr": 0.1, "param_groups": [{"ndim": 2, "extra": {"rank": 2}}]})
+        .until(2)
+        .save()
+    )
+    optimizer = Run(
+        {"name": "optimi.AdamW", "lr": 0.1, "betas": [0.5, 0.6], "param_groups": [{"ndim": 2}]}
+    ).optimizer
+    load_optimizer_state(optimizer, saved["optimizer"])
+    group = optimizer.param_groups[1]
+    assert (group["beta1"], group["step"], "rank" in group) == (0.5, 2, False)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda group, state: group.update(lr=float("nan")),
+        lambda group, state: group.update(lr=None),
+        lambda group, state: group.update(betas=(0.9,)),
+        lambda group, state: group.pop("k"),
+        lambda group, state: state.update(step="x"),
+    ],
+)
+def test_damage_to_their_groups_and_counts_is_refused(damage):
+    run = Run({"name": "prodigyopt.Prodigy"}).until(2)
+    saved = run.save()["optimizer"]
+    damage(saved["param_groups"][0], saved["state"][0])
+    with pytest.raises(ConfigError, match="optimizer checkpoint"):
+        run.optimizer.load_state_dict(saved)

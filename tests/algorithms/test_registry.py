@@ -127,8 +127,9 @@ def test_a_misspelling_that_kwargs_would_swallow_is_warned_of():
     assert "Did you mean 'weight_decay'" in warning
 
 
-def test_an_algorithm_with_one_rate_refuses_scales_when_built():
-    assert "takes one rate for all" in refusal(name="prodigyopt.Prodigy", layer_decay=0.5)
+@pytest.mark.parametrize("name", ["prodigyopt.Prodigy", "pytorch_optimizer.DAdaptAdam"])
+def test_an_algorithm_with_one_rate_refuses_scales_when_built(name):
+    assert "takes one rate for all" in refusal(name=name, layer_decay=0.5)
 
 
 def test_trials_leave_the_random_numbers_alone():

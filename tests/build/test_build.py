@@ -20,7 +20,7 @@ BLOCK = {"name": "decoupled_lionw", **ARGUMENTS}
 
 
 def test_the_public_names():
-    assert len(optfactory.__all__) == 13
+    assert len(optfactory.__all__) == 14
     assert all(callable(getattr(optfactory, name)) for name in optfactory.__all__)
 
 

@@ -147,3 +147,54 @@ def test_a_selector_or_rule_without_its_dash_replaces_as_a_list_does(write, key)
 )
 def test_an_override_goes_where_it_takes_effect(write, base, override):
     assert load_config(write(base), overrides=[override]) == {"name": "sgd", "lr": 2}
+
+
+@pytest.mark.parametrize(
+    "keys", [{"_target_": "torch.optim.SGD", "_partial_": True}, {"_component_": "torch.optim.SGD"}]
+)
+def test_hydras_and_torchtunes_way_to_name_a_class(keys):
+    config = {"optimizer": {**keys, "lr": 0.5}}
+    assert load_config(config) == {"name": "torch.optim.SGD", "lr": 0.5}
+    assert (
+        load_config(config, overrides=["optimizer._target_=torch.optim.Adam"])["name"] == "torch.optim.Adam"
+    )
+
+
+def test_an_override_can_name_a_rule_or_a_stage():
+    config = {
+        "name": "sgd",
+        "param_groups": [{"ndim": 2}, {"name": "no_decay", "ndim": 1}],
+        "stages": [{"name": "a"}],
+    }
+    found = load_config(config, overrides=["param_groups.no_decay.lr_scale=2", "stages.a.steps=5"])
+    assert (found["param_groups"][1]["lr_scale"], found["stages"][0]["steps"]) == (2, 5)
+    with pytest.raises(ConfigError, match="Did you mean 'no_decay'"):
+        load_config(config, overrides=["param_groups.nodecay.lr=2"])
+
+
+def test_none_in_a_structured_config_is_unset_but_a_blank_is_an_error(write):
+    from dataclasses import dataclass, field
+
+    from omegaconf import OmegaConf
+
+    from tests.planning import plan, refusal
+
+    @dataclass
+    class Rule:
+        role: str | None = "bias"
+        modules: str | None = None
+        lr: float | None = None
+        lr_scale: float | None = None
+        name: str | None = None
+
+    @dataclass
+    class Block:
+        _target_: str = "torch.optim.AdamW"
+        lr: float = 0.5
+        weight_decay: float | None = None
+        on_empty: str | None = None
+        on_nonfinite: str | None = None
+        param_groups: list[Rule] = field(default_factory=lambda: [Rule()])
+
+    assert plan(**load_config(OmegaConf.structured(Block))) == plan(lr=0.5, param_groups=[{"role": "bias"}])
+    assert "expected a number" in refusal(write("name: adamw\nlr:\n"))

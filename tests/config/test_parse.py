@@ -102,7 +102,7 @@ param_groups:
 
 def test_a_block_without_a_name_gets_a_guess():
     assert "Is 'optimiser' meant to be 'optimizer'?" in refusal({"optimiser": {"name": "adamw"}})
-    assert "in place of _target_" in refusal({"_target_": "torch.optim.AdamW"})
+    assert "both choose the optimizer" in refusal({"_target_": "torch.optim.AdamW", "name": "sgd"})
 
 
 @pytest.mark.parametrize("name", ["lion", "decoupled_lionw", "adalr_lion", "clip_lion"])

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, CyclicLR, LambdaLR, OneCycleLR
 from torch.utils.checkpoint import checkpoint
 
-from optfactory import ConfigWarning, build_optimizer, plan_optimizer
+from optfactory import ConfigWarning, build_optimizer, plan_optimizer, set_stage
 from tests.models import fill_gradients
 from tests.training.runs import batch, config, loss_of, mixed_config, new_model
 
@@ -262,3 +262,16 @@ def test_control_characters_in_names_are_spelt_out(caplog):
     assert all(text.isprintable() for text in (warning, repr(plan), *caplog.messages))
     for page in (str(plan), plan._repr_html_()):
         assert all(name in page for name in (r"a\x1b[2J\nb", r"s\x1b\nt", r"g\x07\nh"))
+
+
+def test_naming_the_current_stage_in_every_step_does_not_put_the_checks_off():
+    model = new_model()
+    optimizer = build_optimizer(model, {"name": "lion", "stages": [{"name": "only"}]})
+    model.norm.bias.grad = torch.full_like(model.norm.bias, torch.nan)
+    assert len(trained_with_warnings(model, optimizer, 9, lambda: set_stage(optimizer, "only"))) == 1
+
+
+def test_a_group_that_is_held_still_need_not_follow_the_schedule():
+    optimizer = build_optimizer(new_model(), RATES | {"param_groups": [{"role": "bias", "lr_scale": 1e-12}]})
+    optimizer.param_groups[0]["lr"] /= 10
+    assert not warnings_in(optimizer, 60)

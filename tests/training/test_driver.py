@@ -43,8 +43,10 @@ def test_a_step_that_raises_in_a_warm_up_leaves_the_groups_whole(closure):
     assert_same_weights(run.until(STEPS), Run(config("sgd")).until(STEPS))
 
 
-def test_hooks_fire_once_and_never_see_split_groups():
-    run, seen = Run(config()), []
+@pytest.mark.parametrize("name", ["sgd", "failing"])
+def test_hooks_fire_once_and_never_see_split_groups(name):
+    register_optimizer("failing")(Failing)
+    run, seen = Run(config(name)), []
     run.optimizer.register_step_pre_hook(lambda optimizer, *_: seen.append(len(optimizer.param_groups)))
     run.optimizer.register_step_post_hook(lambda optimizer, *_: seen.append(len(optimizer.param_groups)))
     run.until(STEPS)
@@ -115,6 +117,7 @@ def step_at_a_zero_rate(model, optimizer, gradient):
 def test_a_step_that_only_makes_state_is_no_step_of_a_stage(name, gradient, counted):
     model = new_model()
     optimizer = build_optimizer(model, config(name))
+    optimizer.load_state_dict(optimizer.state_dict())  # As Accelerate does.
     assert step_at_a_zero_rate(model, optimizer, gradient) == counted
     assert optimizer.state
 
@@ -139,7 +142,9 @@ def test_ranks_agree_on_that():
     assert run_on_ranks(zero_on_one_rank) == [[0, 1], [0, 1]]
 
 
-@pytest.mark.parametrize("name", ["prodigyopt.Prodigy", "pytorch_optimizer.AdaBound", "optimi.AdamW"])
+@pytest.mark.parametrize(
+    "name", ["prodigyopt.Prodigy", "pytorch_optimizer.Prodigy", "pytorch_optimizer.AdaBound", "optimi.AdamW"]
+)
 def test_a_warm_up_gives_any_class_its_share_of_the_move(name):
     def moves(**stage):
         torch.manual_seed(0)
@@ -154,3 +159,19 @@ def test_a_warm_up_gives_any_class_its_share_of_the_move(name):
 
     new, old = moves()
     assert moves(warmup_steps=4) == pytest.approx([new / 4, old], rel=1e-6)
+
+
+def test_a_save_and_a_load_through_the_class_keep_the_marks_and_the_stage():
+    run, resumed = Run(config()).until(3), Run(config()).optimizer
+    saved = torch.optim.AdamW.state_dict(run.optimizer)
+    assert saved["param_groups"] == run.optimizer.state_dict()["param_groups"]
+    torch.optim.AdamW.load_state_dict(resumed, saved)
+    assert current_stage(resumed) == "tune"
+
+
+def test_a_lazy_layer_that_has_not_run_yet_is_passed_over():
+    model = nn.ModuleDict({"used": nn.Linear(2, 2), "unused": nn.LazyLinear(2)})
+    optimizer = build_optimizer(model, {"name": "adamw", "monitor_every": 1, "clip_grad_norm": 1})
+    model.used(torch.ones(2)).sum().backward()
+    optimizer.step()
+    assert len(optimizer.state_dict()["state"]) == 2

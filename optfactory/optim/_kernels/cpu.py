@@ -39,7 +39,11 @@ def build(key: KernelKey, measures: bool) -> Launch:
 
     def launch(table: Table) -> NDArray[np.float32]:
         sums = np.empty(table.chunks, np.float32)
-        addresses = (array.ctypes.data for array in (table.fields, table.coefficients, sums))
+        coefficients = table.coefficients
+        if table.grad_factor is not None:
+            coefficients = coefficients.copy()
+            coefficients[:, _arithmetic.GRAD_SCALE] *= float(table.grad_factor)
+        addresses = (array.ctypes.data for array in (table.fields, coefficients, sums))
         spread(compiled.address, (*addresses, len(table.coefficients)), table.chunks)
         return sums
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from optfactory.optim._arithmetic import nearest_bits, random_bits, upper_half
+from optfactory.optim._arithmetic import GRAD_SCALE, nearest_bits, random_bits, upper_half
 from optfactory.optim._batch import KernelKey
 from optfactory.optim._kernels.fused import Launch
 from optfactory.optim._kernels.table import ADDRESSES, CHUNK, FIRST_CHUNK, SEED, SIZE, Table
@@ -39,6 +39,8 @@ def build(key: KernelKey, measures: bool) -> Launch:
 
     def launch(table: Table) -> NDArray[np.float32]:
         fields, coefficients = _upload(table.fields, key.device), _upload(table.coefficients, key.device)
+        if table.grad_factor is not None:
+            coefficients[:, GRAD_SCALE] *= table.grad_factor.to(coefficients)
         sums = coefficients.new_empty(table.chunks)
         if table.chunks:
             with torch.cuda.device_of(sums):

@@ -18,7 +18,7 @@ class Reference:
         for batch, coefficients in jobs:
             seeds = batch.seeds().tolist() if batch.key.stochastic else None
             for row, tensors in enumerate(zip(*batch.columns, strict=True)):
-                values = widen(tensors)
+                values = _loaded(tensors, batch.grad_factor)
                 noise = random_bits(_counters(values[1], seeds[row]), values[1]) if seeds else None
                 for target, value in zip(
                     tensors[1:], batch.key.formula.update(values, coefficients), strict=True
@@ -27,7 +27,7 @@ class Reference:
 
     def squared_norms(self, jobs: list[Job]) -> list[float]:
         sums = [
-            measure(widen(tensors), coefficients).square().sum()
+            measure(_loaded(tensors, batch.grad_factor), coefficients).square().sum()
             for batch, coefficients in jobs
             if (measure := batch.key.formula.measure)
             for tensors in zip(*batch.columns, strict=True)
@@ -40,6 +40,11 @@ def widen(tensors: Sequence[Tensor]) -> Values:
     reals = [_as_real(tensor) for tensor in tensors]
     dtype = torch.promote_types(reals[1].dtype, torch.float32)
     return tuple(tensor.to(dtype) for tensor in reals)
+
+
+def _loaded(tensors: Sequence[Tensor], grad_factor: Tensor | None) -> Values:
+    grad, *others = widen(tensors)
+    return (grad if grad_factor is None else grad * grad_factor.to(grad.device, grad.dtype), *others)
 
 
 def _store(target: Tensor, value: Tensor, noise: Tensor | None) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from optfactory.optim._batch import Job
 
@@ -23,6 +24,8 @@ class Table(NamedTuple):
     coefficients: NDArray[np.float32]
     """Indexed by parameter, then by coefficient."""
     chunks: int
+    grad_factor: Tensor | None = None
+    """Still to be multiplied into the coefficients, on the kernel's device."""
 
     @classmethod
     def of(cls, jobs: list[Job]) -> Table:
@@ -32,12 +35,15 @@ class Table(NamedTuple):
         np.concatenate([batch.locate() for batch in batches], axis=1, out=fields[SIZE:])
         if batches[0].key.stochastic:
             fields[SEED] = np.concatenate([batch.seeds() for batch in batches])
-        return cls._numbered(fields, np.array(coefficients, np.float32).repeat(counts, axis=0))
+        rows = np.array(coefficients, np.float32).repeat(counts, axis=0)
+        return cls._numbered(fields, rows, batches[0].grad_factor)
 
     @classmethod
-    def _numbered(cls, fields: NDArray[np.int64], coefficients: NDArray[np.float32]) -> Table:
+    def _numbered(
+        cls, fields: NDArray[np.int64], coefficients: NDArray[np.float32], grad_factor: Tensor | None
+    ) -> Table:
         fields[FIRST_CHUNK], chunks = _first_chunks(fields[SIZE].tobytes())
-        return cls(fields, coefficients, chunks)
+        return cls(fields, coefficients, chunks, grad_factor)
 
     def without_races(self, itemsize: int) -> list[Table]:
         """The table in parts to run one after another: weights that share memory must take turns."""
@@ -46,7 +52,10 @@ class Table(NamedTuple):
             return [self]
         others = sorted(set(range(len(self.coefficients))) - set(sharing))
         parts = filter(None, [others, *([row] for row in sharing)])
-        return [self._numbered(self.fields.take(rows, axis=1), self.coefficients[rows]) for rows in parts]
+        return [
+            self._numbered(self.fields.take(rows, axis=1), self.coefficients[rows], self.grad_factor)
+            for rows in parts
+        ]
 
     def add_up(self, of_chunks: NDArray[np.float32]) -> list[float]:
         """Turn a sum for each chunk into a sum for each parameter."""

@@ -1,0 +1,79 @@
+"""Lengths of time in a config: steps, a share of the run, or epochs."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import NamedTuple
+
+from optfactory._problems import Place, quoted
+from optfactory._source.nodes import Node
+from optfactory._spec import values
+from optfactory._spec.values import ValueType
+
+_WITH_UNIT = re.compile(r"(?P<amount>[0-9.][0-9._/eE+-]*) *(?P<unit>%|[A-Za-z]{2,})")
+# Composer's units, and the words that people write for them.
+_UNITS = {
+    "ba": "steps",
+    "step": "steps",
+    "steps": "steps",
+    "ep": "epochs",
+    "epoch": "epochs",
+    "epochs": "epochs",
+    "dur": "runs",
+    "%": "percent",
+}
+
+
+class RunLength(NamedTuple):
+    total_steps: int | None = None
+    steps_per_epoch: int | None = None
+
+
+class Duration(NamedTuple):
+    amount: float
+    unit: str
+    text: str
+    place: Place
+
+    def in_steps(self, run: RunLength) -> int:
+        """Rounded to the nearest step, but never from something to nothing."""
+        if self.unit == "steps":
+            return int(self.amount)
+        key = "steps_per_epoch" if self.unit == "epochs" else "total_steps"
+        if (size := getattr(run, key)) is None:
+            raise self.place.error(f"{quoted(self.text)} needs {key}.", how_to_give(key))
+        steps = self.amount * size / (100 if self.unit == "percent" else 1)
+        return max(math.floor(steps + 0.5), math.ceil(min(steps, 1)))
+
+
+def how_to_give(key: str) -> str:
+    return f"Set {key} in the block, pass it to build_optimizer, or build through a trainer's adapter."
+
+
+def duration(minimum: int) -> ValueType[Duration]:
+    """`minimum` is 0 or 1 step."""
+    steps = values.number(minimum, whole=True)
+
+    def read(node: Node) -> Duration:
+        text = str(node.read()).strip() if node.text is None else node.text
+        written = _WITH_UNIT.fullmatch(text)
+        if not written:
+            if isinstance(node.value, float) and 0 < node.value < 1:
+                raise values.expected(
+                    node, "a whole number of steps", f"For a share of the run, write {node.value * 100:g}%."
+                )
+            if re.fullmatch(r"[0-9]+ *[kKM]", text):
+                raise values.expected(node, "a whole number of steps", "Write it out, as in 10_000 or 1e4.")
+            return Duration(steps.read(node), "steps", text, node.place)
+        if (unit := _UNITS.get(written["unit"].lower())) is None:
+            raise values.expected(
+                node, "a duration", "Give steps (200, 200ba), a share (2%, 0.02dur) or epochs (2ep)."
+            )
+        amount = (steps if unit == "steps" else values.number(0, 1e9)).read(node.holding(written["amount"]))
+        if minimum and not amount:
+            raise values.expected(node, "a duration above 0")
+        return Duration(amount, unit, text, node.place)
+
+    with_unit = {"type": "string", "pattern": rf"^[0-9.][0-9._/eE+-]* *({values.any_case(_UNITS)})$"}
+    return ValueType(read, {"anyOf": [steps.schema, with_unit]})

@@ -1,0 +1,1 @@
+from tests.training.runs import one_thread  # noqa: F401
