@@ -52,8 +52,8 @@ _pickles.register_old_modules()
 def __getattr__(name: str) -> Any:
     if name in ("optim", "testing", "integrations"):
         return importlib.import_module(f"{__name__}.{name}")
-    if name in _pickles.ENTRY_POINTS:
-        return _pickles.ENTRY_POINTS[name]
+    if named_by_pickles := _pickles.find(name):
+        return named_by_pickles
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     homes = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)

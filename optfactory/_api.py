@@ -15,8 +15,10 @@ from optfactory._algorithms.catalog import find_algorithm
 from optfactory._explain.plan import Plan
 from optfactory._explain.report import log_lines
 from optfactory._model.inventory import take_inventory
+from optfactory._model.parts import Model, Parts, as_module
 from optfactory._plan.decisions import Decisions
 from optfactory._plan.planner import decide
+from optfactory._plan.scope import HeldParam, bind, in_scope
 from optfactory._plan.selection import ParamIndex
 from optfactory._problems import Place, Problems, quoted, warn
 from optfactory._source.interpolation import Cursor, Resolver
@@ -40,13 +42,14 @@ _logger = logging.getLogger("optfactory")
 
 
 def build_optimizer(
-    model: nn.Module,
+    model: Model,
     cfg: Config | None = None,
     optimizer_config: Mapping[Any, Any] | None = None,
     *,
     name: str | None = None,
     total_steps: int | None = None,
     steps_per_epoch: int | None = None,
+    whole: nn.Module | None = None,
 ) -> Optimizer:
     """Freeze what the config says, and return an optimizer over the model's parameters in their groups.
 
@@ -54,20 +57,24 @@ def build_optimizer(
     holds it. llm-foundry's call, `build_optimizer(model, name, optimizer_config)`, works too.
     `total_steps` and `steps_per_epoch` stand in for the block's keys of those names, and win over them.
 
+    `model` may be a dict of modules and loose parameters. With `whole`, it is the module or the list of them
+    that one pipeline rank holds: the plan is made on `whole`, which may be on the meta device.
+
     Raises one `ConfigError` that lists every problem, and then leaves the model as it was.
     """
     problems = Problems()
     block = block_of(cfg, optimizer_config, name, problems)
-    return build_block(model, block, problems, _keywords(total_steps, steps_per_epoch))[0]
+    return build_block(model, block, problems, _keywords(total_steps, steps_per_epoch), whole)[0]
 
 
 def build_block(
-    model: nn.Module, block: Node, problems: Problems, length: LengthSource
+    model: Model, block: Node, problems: Problems, length: LengthSource, whole: nn.Module | None = None
 ) -> tuple[Optimizer, Decisions]:
-    decisions, params = _decide(model, block, problems, length)
+    model = as_module(model, may_be_parts=whole is not None)
+    decisions, params = _decide(model, block, problems, length, whole)
     for warning in decisions.warnings:
         warn(warning)
-    optimizer = build(decisions, model, params)
+    optimizer = build(decisions, model, params, is_part=whole is not None)
     is_first_rank = dist.get_rank() == 0 if is_distributed() else os.environ.get("RANK", "0") == "0"
     if is_first_rank and _logger.isEnabledFor(logging.INFO):
         for line in log_lines(decisions):
@@ -76,29 +83,32 @@ def build_block(
 
 
 def plan_optimizer(
-    model: nn.Module,
+    model: Model,
     cfg: Config | None = None,
     optimizer_config: Mapping[Any, Any] | None = None,
     *,
     name: str | None = None,
     total_steps: int | None = None,
     steps_per_epoch: int | None = None,
+    whole: nn.Module | None = None,
 ) -> Plan:
     """What `build_optimizer` would decide. It touches nothing, and works on the meta device.
 
     Errors are raised as in a build. Warnings are not issued: they are in `Plan.warnings`.
     """
     problems = Problems()
-    return plan_block(
-        model,
-        block_of(cfg, optimizer_config, name, problems),
-        problems,
-        _keywords(total_steps, steps_per_epoch),
-    )
+    block = block_of(cfg, optimizer_config, name, problems)
+    return plan_block(model, block, problems, _keywords(total_steps, steps_per_epoch), whole)
 
 
-def plan_block(model: nn.Module, block: Node, problems: Problems, length: LengthSource | None = None) -> Plan:
-    return Plan(_decide(model, block, problems, length)[0])
+def plan_block(
+    model: Model,
+    block: Node,
+    problems: Problems,
+    length: LengthSource | None = None,
+    whole: nn.Module | None = None,
+) -> Plan:
+    return Plan(_decide(as_module(model, may_be_parts=whole is not None), block, problems, length, whole)[0])
 
 
 def load_config(*paths: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -121,9 +131,11 @@ def freeze(model: nn.Module, selector: Any) -> list[str]:
     `ConfigError`, and then nothing is frozen.
     """
     problems = Problems()
-    inventory, params = take_inventory(_checked(model))
+    inventory, params = take_inventory(as_module(model))
     selectors = SELECTORS.read(Resolver().resolve(Cursor(from_python(selector)), Place("selector")))
-    param_index = ParamIndex(inventory, problems, has_on_empty=False)
+    param_index = ParamIndex(inventory, problems, "stacks", has_on_empty=False)
+    for with_rows in (selector for selector in selectors if selector.has_rows):
+        problems.error(with_rows.place, "only an optimizer can hold rows still.", "Put this in its config.")
     selected = param_index.select(selectors, "error")
     param_index.review(selectors, selected)
     problems.raise_errors()
@@ -136,10 +148,28 @@ def freeze(model: nn.Module, selector: Any) -> list[str]:
 
 
 def _decide(
-    model: nn.Module, block: Node, problems: Problems, length: LengthSource | None
-) -> tuple[Decisions, list[nn.Parameter]]:
+    model: nn.Module, block: Node, problems: Problems, length: LengthSource | None, whole: nn.Module | None
+) -> tuple[Decisions, dict[int, nn.Parameter]]:
+    """The decisions, and the parameters of `model` that they are about, by their index in the inventory."""
     spec = parse_block(block, find_algorithm, problems, length)
-    inventory, params = take_inventory(_checked(model))
+    if whole is None:
+        inventory, found = take_inventory(model)
+        params = dict(enumerate(found))
+    else:
+        held: dict[nn.Parameter, HeldParam] = {}
+        for part, found in map(take_inventory, model if isinstance(model, Parts) else [model]):
+            held |= {
+                p: HeldParam(i.names, i.shape, i.requires_grad)
+                for p, i in zip(found, part.params, strict=True)
+            }
+        inventory, indices = bind(take_inventory(as_module(whole))[0], list(held.values()), problems)
+        params = dict(zip(indices, held, strict=True))
+    if spec.scope:
+        owned = in_scope(spec, inventory, problems)
+        inventory, params = (
+            inventory.only(owned),
+            {at: params[old] for at, old in enumerate(owned) if old in params},
+        )
     return decide(spec, inventory, problems), params
 
 
@@ -172,11 +202,3 @@ def _keywords(total_steps: Any, steps_per_epoch: Any) -> LengthSource:
     count = values.optional(values.number(1, whole=True))
     length = RunLength(*(count.read(from_python(value).at(Place(key))) for key, value in given.items()))
     return LengthSource(lambda: length)
-
-
-def _checked(model: Any) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"The first argument is the model itself, a torch.nn.Module, not a {type(model).__name__}."
-        )
-    return model

@@ -11,11 +11,15 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
-from optfactory._problems import ConfigError, Place, Problems, count
+from optfactory._problems import ConfigError, Place, Problems, count, quoted
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from optfactory._explain.plan import Plan
     from optfactory._spec.algorithm import Algorithm
+
+_MODEL_HELP = "a Hugging Face name or folder (only its config is read), timm:NAME, or package.module:factory"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,19 +57,39 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE | KEY=VALUE",
         help="further files, then overrides, later over earlier",
     )
-    explain.add_argument(
-        "--model",
-        required=True,
-        help="a Hugging Face name or folder (only its config is read), or package.module:factory",
-    )
+    explain.add_argument("--model", required=True, help=_MODEL_HELP)
     explain.add_argument("--params", action="store_true", help="show which rules won and lost each parameter")
     explain.add_argument("--json", action="store_true", help="print the whole plan as JSON")
     explain.add_argument(
         "--plot", metavar="FILE", help="save the rates over the run as a picture (needs matplotlib)"
     )
     explain.add_argument("--strict", action="store_true", help="exit with 1 if there are warnings")
-    explain.add_argument("--trust-remote-code", action="store_true", help="let a hub model run its own code")
     explain.set_defaults(run=_explain)
+
+    inspect = commands.add_parser("inspect", help="show a model's names, roles and depth")
+    inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    inspect.set_defaults(run=_inspect)
+
+    for command in (explain, inspect):
+        add = command.add_argument_group("the model that will be trained").add_argument
+        add(
+            "--task",
+            "--class",
+            dest="task",
+            help="a transformers task, such as sequence-classification, or a class",
+        )
+        add(
+            "--set",
+            action="append",
+            default=[],
+            metavar="KEY=VALUE",
+            help="change its config, as in num_labels=3",
+        )
+        add(
+            "--adapter",
+            help="a PEFT config: a JSON or YAML file, or an adapter's folder or Hugging Face name",
+        )
+        add("--trust-remote-code", action="store_true", help="let a hub model run its own code")
 
     commands.add_parser("list", help="show the optimizers and their arguments").set_defaults(run=_list)
     commands.add_parser("schema", help="print a JSON Schema of the config, for editors").set_defaults(
@@ -92,10 +116,9 @@ def _explain(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from optfactory._api import plan_block
-    from optfactory._model.loading import load_model
 
     with redirect_stdout(sys.stderr):  # What a model prints must not end up in the JSON.
-        plan = plan_block(load_model(args.model, trust_remote_code=args.trust_remote_code), block, problems)
+        plan = plan_block(_load_model(args), block, problems)
     if args.plot:
         _save_plot(plan, args.plot)
     if args.json:
@@ -105,6 +128,41 @@ def _explain(args: argparse.Namespace) -> int:
     if args.strict and plan.warnings:
         raise ConfigError(f"--strict: the plan has {count(len(plan.warnings), 'warning')}.")
     return 0
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from optfactory._explain.drawing import for_terminal
+    from optfactory._explain.inspection import inspect_sections
+    from optfactory._model.inventory import take_inventory
+
+    with redirect_stdout(sys.stderr):
+        inventory, _ = take_inventory(_load_model(args))
+    Console().print(for_terminal(inspect_sections(inventory)))
+    return 0
+
+
+def _load_model(args: argparse.Namespace) -> nn.Module:
+    from optfactory._model.loading import load_model
+    from optfactory._source.reading import read_file, read_value
+
+    settings = {}
+    for change in args.set:
+        place, (key, equals, text) = Place(f"--set {quoted(change)}"), change.partition("=")
+        if not equals or not key.strip():
+            raise place.error("a change is key=value, such as num_labels=3.")
+        settings[key.strip()] = read_value(text, place).plain()
+    adapter = (
+        read_file(args.adapter).plain() if args.adapter and os.path.isfile(args.adapter) else args.adapter
+    )
+    return load_model(
+        args.model,
+        trust_remote_code=args.trust_remote_code,
+        task=args.task,
+        settings=settings,
+        adapter=adapter,
+    )
 
 
 def _save_plot(plan: Plan, path: str) -> None:

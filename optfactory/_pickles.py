@@ -1,7 +1,8 @@
 """What pickled optimizers refer to. Every later release must open them, so all of it stands here.
 
 A pickle names only the optimizer's class, `optfactory._restore_optimizer` and `optfactory._restore_driver`.
-The rest is plain data. Those of 0.1.0 name private classes, for which the lower half has stand-ins.
+The rest is plain data. A model may name the two hooks of `freeze_norm_stats`.
+Those of 0.1.0 name private classes, for which the lower half has stand-ins.
 """
 
 from __future__ import annotations
@@ -42,9 +43,17 @@ def _restore_optimizer(
     return optimizer
 
 
-ENTRY_POINTS = {"_restore_driver": _restore_driver, "_restore_optimizer": _restore_optimizer}
-for _function in ENTRY_POINTS.values():
+_ENTRY_POINTS = {"_restore_driver": _restore_driver, "_restore_optimizer": _restore_optimizer}
+for _function in _ENTRY_POINTS.values():
     _function.__module__ = "optfactory"
+
+
+_HOOKS = dict.fromkeys(("_enter_norm", "_leave_norm"), "optfactory._step.statistics")
+
+
+def find(name: str) -> Any:
+    """What a pickle means by `optfactory.NAME`, or None."""
+    return getattr(importlib.import_module(_HOOKS[name]), name) if name in _HOOKS else _ENTRY_POINTS.get(name)
 
 
 # Release 0.1.0.

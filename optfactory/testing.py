@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
+from optfactory._algorithms.catalog import find_algorithm
 from optfactory._api import Config, plan_optimizer
+from optfactory._checkpoint.settings import plain
 from optfactory._explain.folding import fold
-from optfactory._explain.plan import Plan
-from optfactory._problems import printable
+from optfactory._explain.plan import Plan, PlannedGroup
+from optfactory._model.inventory import named_parameters
+from optfactory._model.parts import Model, as_module
+from optfactory._problems import Place, count, printable
+from optfactory.optim._mixed import member_for
 
-__all__ = ["assert_groups", "assert_plan_snapshot"]
+__all__ = ["assert_equivalent", "assert_groups", "assert_plan_snapshot"]
 
 _FORMAT = "optfactory plan snapshot"
 _VERSION = 1
 _UNSET = {"schedule": None, "lr_scale": 1.0, "unfreeze_every": None}
 """Keys of groups and stages that a snapshot holds only where they are set."""
+_ONLY_SPEED = ("foreach", "fused", "backend")
 _UPDATE_VARIABLE = "OPTFACTORY_UPDATE_SNAPSHOTS"
 _TO_UPDATE = f"To accept this plan, run the test once with {_UPDATE_VARIABLE}=1."
 
@@ -53,6 +61,54 @@ def assert_groups(model: nn.Module, cfg: Config, expected: Mapping[str, str | No
         )
 
 
+def assert_equivalent(model: Model, cfg: Config, optimizer: Optimizer) -> None:
+    """Check that the config gives each parameter the class and the settings that it has in a hand-built optimizer.
+
+    The order and the number of groups do not matter. A parameter that the optimizer lacks, or that requires no
+    gradient, counts as frozen. The model is not changed.
+    """
+    __tracebackhide__ = True
+    plan, params = plan_optimizer(model, cfg), named_parameters(as_module(model))
+    theirs = {param: group for group in optimizer.param_groups for param in group["params"]}
+    ours = {name: group for group in plan.groups for name in group.param_names}
+    trained = {*plan.trainable, *(name for stage in plan.stages for name in stage.trainable)}
+    faults = []
+    for name in (*plan.trainable, *plan.frozen):
+        group = theirs.get(params[name]) if params[name].requires_grad else None
+        if group is not None and name in trained:
+            faults += [(name, fault) for fault in _differences(ours[name], group, optimizer)]
+        elif group is not None or name in trained:
+            faults.append(
+                (
+                    name,
+                    f"{'trains' if name in trained else 'is frozen'} in the config, and not in the optimizer",
+                )
+            )
+    lines = [f"{name}: {fault}" for name, fault in fold(faults)]
+    if strays := len(theirs.keys() - set(params.values())):
+        lines.append(f"the optimizer holds {count(strays, 'tensor')} that the model lacks")
+    if lines:
+        raise AssertionError("\n  ".join(["The config and the optimizer differ:", *map(printable, lines)]))
+
+
+def _differences(planned: PlannedGroup, group: Mapping[str, Any], optimizer: Optimizer) -> Iterator[str]:
+    # A class of the same name from llm-foundry or Composer is the same algorithm.
+    wanted = find_algorithm(planned.optimizer, Place()).cls.__name__
+    found = type(member_for(optimizer, dict(group))).__name__
+    if wanted != found:
+        yield f"{wanted} in the config, {found} in the optimizer"
+        return
+    # A scheduler may have moved lr already, and timm keeps its layer decay beside it.
+    rate = group.get("initial_lr", group.get("lr"))
+    settings = {**group, "lr": rate and rate * group.get("lr_scale", 1)}
+    for key in (key for key in planned.options if key in settings and key not in _ONLY_SPEED):
+        mine, other = plain(planned.options[key]), plain(settings[key])
+        if mine != other and not (
+            isinstance(mine, float) and isinstance(other, float) and math.isclose(mine, other, rel_tol=1e-6)
+        ):
+            yield f"{key} is {mine!r} in the config, {other!r} in the optimizer"
+
+
 def assert_plan_snapshot(plan: Plan, path: str | os.PathLike[str], *, update: bool = False) -> None:
     """Compare a plan with the JSON snapshot at `path`: groups, options, what is frozen, stages and recipe.
 
@@ -83,7 +139,7 @@ def _snapshot(plan: Plan) -> dict[str, Any]:
         ],
         "frozen": whole["frozen"],
         "stages": whole["stages"],
-        **{key: whole[key] for key in ("recipe",) if key in whole},
+        **{key: whole[key] for key in ("recipe", "rows") if key in whole},
     }
 
 
@@ -102,7 +158,7 @@ def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[s
     moves = [(name, (before.get(name, "absent"), after.get(name, "absent"))) for name in before | after]
     for name, (old, new) in fold((name, move) for name, move in moves if move[0] != move[1]):
         yield f"{name}: {old} -> {new}"
-    recipes = [plan.get("recipe", {}) for plan in (saved, current)]
+    recipes = [plan.get("recipe", {}) | {"rows": plan.get("rows")} for plan in (saved, current)]
     for key in recipes[0] | recipes[1]:
         if recipes[0].get(key) != recipes[1].get(key):
             yield f"{key}: {recipes[0].get(key)} -> {recipes[1].get(key)}"

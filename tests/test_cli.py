@@ -88,3 +88,57 @@ def test_help_does_not_import_torch(words):
     assert "usage: optfactory" in result.stdout
     assert "optfactory._cli" in result.stderr
     assert "torch" not in result.stderr
+
+
+@pytest.fixture
+def folder(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2}
+    transformers.LlamaConfig(vocab_size=20, **sizes).save_pretrained(tmp_path / "model")
+    return str(tmp_path / "model")
+
+
+def test_inspect_shows_the_model_for_a_task_with_its_changes(folder, capsys):
+    changes = ["--set", "num_labels=3", "--set", "num_hidden_layers=5"]
+    assert main(["inspect", folder, "--task", "sequence-classification", *changes]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["score.weight", "3x8", "head"] in rows
+    assert ["model.layers.{0-4}.input_layernorm.weight", "8", "no_decay", "norm"] in rows
+    assert ["model.layers.0", "to", "model.layers.4", "0-4"] in rows
+
+
+def test_lora_plus_is_explained_with_an_adapters_config(folder, write, tmp_path, capsys):
+    import peft
+
+    peft.LoraConfig(target_modules=["q_proj"], inference_mode=True).save_pretrained(tmp_path / "adapter")
+    for adapter in (tmp_path / "adapter", write("r: 2\ntarget_modules: [q_proj]", "lora.yaml")):
+        assert (
+            main(
+                ["explain", "yamls/lora_plus.yaml", "--model", folder, "--adapter", str(adapter), "--strict"]
+            )
+            == 0
+        )
+        assert "trainable: 4 tensors" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--task", "causl-lm"], "Did you mean 'AutoModelForCausalLM'"),
+        (["--set", "hiden_size=4"], "Did you mean 'hidden_size'"),
+        (["--set", "4"], "a change is key=value"),
+    ],
+)
+def test_a_model_option_that_cannot_be_used(folder, words, message, capsys):
+    assert main(["inspect", folder, *words]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.composer
+@pytest.mark.parametrize("name", ["timm:resnet18", "timm/resnet18.a1_in1k"])
+def test_a_timm_name(name, capsys):
+    assert main(["inspect", name, "--set", "num_classes=3"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["fc.weight", "3x512", "head"] in rows
+    assert ["layer4.0", "to", "layer4.1", "6-7"] in rows

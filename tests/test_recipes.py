@@ -50,7 +50,7 @@ def test_basic():
         transformers.GPT2Config(n_embd=16, n_layer=2, n_head=2, vocab_size=32)
     )
     plan = plan_optimizer(model, RECIPES / "basic.yaml")
-    assert set(plan.groups[1].param_names) == names(r"ln_|bias", model)
+    assert set(plan.groups[1].param_names) == names(r"ln_|bias|wpe", model)
     assert [group.options["weight_decay"] for group in plan.groups] == [0.1, 0]
 
 
@@ -222,3 +222,34 @@ def test_probe_then_tune():
         train(model, optimizer, 1, **batch)
         joined.append(frozen_names(model))
     assert joined == [names(r"embeddings|layer\.0", model), names("embeddings", model), set()]
+
+
+def test_new_tokens_on_real_weights():
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    model.resize_token_embeddings(50257 + 4, mean_resizing=False)
+    tokens = torch.tensor([[464, 50257, 50258, 318, 50259, 50260]])
+    table, first = model.lm_head.weight.detach().clone(), model(tokens, labels=tokens).loss
+    optimizer = build_optimizer(model, RECIPES / "new_tokens.yaml")
+    assert train(model, optimizer, 3, input_ids=tokens, labels=tokens) == {"transformer.wte.weight"}
+    assert (model.lm_head.weight != table).any(1).nonzero().flatten().tolist() == [50257, 50258, 50259, 50260]
+    assert model(tokens, labels=tokens).loss < first - 3
+
+
+@pytest.mark.composer
+def test_a_linear_probe_on_real_weights():
+    import timm
+
+    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=2).train()
+    images, labels = torch.randn(8, 3, 64, 64), torch.arange(8) % 2
+    images[labels == 1] = images[labels == 1].mean(2, keepdim=True) * 8  # Stripes.
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    optimizer = build_optimizer(model, RECIPES / "linear_probe.yaml")
+    for _ in range(20):
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert model(images).argmax(1).tolist() == labels.tolist()
+    assert {name for name, value in model.state_dict().items() if not value.equal(before[name])} == {
+        "fc.weight",
+        "fc.bias",
+    }

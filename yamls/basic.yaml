@@ -1,4 +1,4 @@
-# The usual start: AdamW, with no decay on norms and biases.
+# The usual start: AdamW, with no decay on norms, biases, position tables and their kin.
 # Roles are read from the model's structure, so this block is right for any architecture.
 optimizer:
   name: adamw
@@ -7,5 +7,5 @@ optimizer:
   weight_decay: 0.1
   param_groups:
   - name: no_decay
-    role: [norm, bias]
+    role: no_decay
     weight_decay: 0

@@ -10,5 +10,5 @@ optimizer:
     optimizer: muon             # inherits lr and weight_decay
     adjust_lr_fn: match_rms_adamw
   - name: no_decay
-    role: [norm, bias]
+    role: no_decay
     weight_decay: 0

@@ -11,5 +11,5 @@ optimizer:
   monitor_every: 50
   param_groups:
   - name: no_decay
-    role: [norm, bias]
+    role: no_decay
     weight_decay: 0

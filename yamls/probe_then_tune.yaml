@@ -6,11 +6,13 @@ optimizer:
   weight_decay: 0.01
   total_steps: 2_000            # or leave it to a trainer's adapter
   clip_grad_norm: 1.0
+  depth: blocks
+  freeze_norm_stats: true
   layer_decay: 0.9
   stages:
   - {name: probe, steps: 10%, train_only: {role: head}, lr_scale: 20}
   - {name: tune, unfreeze_every: 1%, warmup_steps: 1%, schedule: cosine}
   param_groups:
   - name: no_decay
-    role: [norm, bias]
+    role: no_decay
     weight_decay: 0

@@ -15,7 +15,7 @@ from optfactory._checkpoint.format import HAS_STATE, GroupRecord, Progress, Stat
 from optfactory._checkpoint.live import LiveRun, factory_of
 from optfactory._checkpoint.matching import LoadReport, StateMatcher
 from optfactory._checkpoint.settings import added_keys, spell_options
-from optfactory._torch_private import Hooks, hooks_set_aside
+from optfactory._torch_private import Hooks, called_by_dcp, hooks_set_aside
 from optfactory.optim._groups import entries, is_named
 from optfactory.optim._options import Group, State
 
@@ -33,6 +33,7 @@ class Checkpointer:
             saved = self.dcp.state_dict(optimizer)
             if _is_torchs_format(saved):
                 self._add_records(optimizer, saved)
+                self.dcp.make_alike_in_all_parts(saved)
             for hook in post_hooks:
                 saved = hook(optimizer, saved) or saved
         return saved
@@ -60,7 +61,7 @@ class Checkpointer:
 
     def after_class_saved(self, optimizer: Optimizer, saved: StateDict) -> None:
         """A post-hook for calls that pass the driver by, as those on Lightning's wrapper do."""
-        if _is_torchs_format(saved) and not saved["param_groups"][0].get(HAS_STATE):
+        if _is_torchs_format(saved) and not saved["param_groups"][0].get(HAS_STATE) and not called_by_dcp():
             self._add_records(optimizer, saved)
 
     def after_class_loaded(self, optimizer: Optimizer) -> None:
@@ -79,7 +80,7 @@ class Checkpointer:
         has_own_format = not _is_torchs_format(state_dict) and not _is_torchs_format(
             type(optimizer).state_dict(optimizer)
         )
-        if has_own_format or not all(map(is_named, optimizer.param_groups)):
+        if has_own_format or not all(group["params"] and is_named(group) for group in optimizer.param_groups):
             result = type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
             self._resume_from_groups(optimizer)
             return result

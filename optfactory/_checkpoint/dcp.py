@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from optfactory._algorithms.state import leaves
-from optfactory._checkpoint.format import CHECKPOINT, USE_CARRY
+from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, USE_CARRY
 from optfactory._checkpoint.live import LiveRun, factory_of, options_of
 from optfactory._model.wrappers import clean_name, shared_prefixes
 from optfactory._problems import some
@@ -29,6 +29,7 @@ from optfactory.optim._options import Group, State
 from optfactory.optim._shards import local_values
 
 _LIST_MARK = "list:"
+_ANY_NAMES = ("*",)
 
 
 class DcpSession:
@@ -73,6 +74,11 @@ class DcpSession:
                 saved_group.update(_zeroed(factory.first_group(options_of(self._run, group))) | saved_group)
         return {**saved, "state": {key: _pack_lists(state) for key, state in saved["state"].items()}}
 
+    def make_alike_in_all_parts(self, saved: StateDict) -> None:
+        """Under another split, one group holds parameters of several old parts, whose groups must agree."""
+        for group in saved["param_groups"] if self._run.whole_groups and called_by_dcp() else ():
+            group.update({"param_names": _ANY_NAMES, HAS_STATE: ""})
+
 
 def withheld_names(optimizer: Optimizer) -> Collection[str]:
     """The parameters whose saved state DCP does not hand over. In its place it gives the live state."""
@@ -99,6 +105,8 @@ def names_from_keys(group: Group) -> Sequence[str] | None:
     if not all(isinstance(key, str) for key in group["params"]) or not called_by_dcp():
         return None
     names, cleaned = group["param_names"], [clean_name(key) for key in group["params"]]
+    if tuple(names) == _ANY_NAMES:
+        return cleaned
     for prefix in ("", *shared_prefixes(cleaned)):
         if {key.removeprefix(prefix) for key in cleaned} == set(names):
             return [key.removeprefix(prefix) for key in cleaned]

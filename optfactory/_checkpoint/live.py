@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -19,6 +19,8 @@ from optfactory.optim._options import Group
 
 class LiveRun(Protocol):
     timeline: Timeline
+    whole_groups: Sequence[str]
+    """Empty, unless the optimizer holds one part of a pipeline."""
     factories: Mapping[str, OptimizerFactory]
     """By the algorithm's name."""
     planned_options: Mapping[str, Group]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from optfactory._algorithms.factory import OptimizerFactory
 from optfactory._algorithms.state import state_bytes
-from optfactory._plan.decisions import Decisions, GroupDecision
+from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
 
 
 class Total(NamedTuple):
@@ -58,9 +58,18 @@ class Facts:
     def all_but(self, members: Set[int]) -> list[int]:
         return [at for at in range(len(self.params)) if at not in members]
 
-    def total(self, members: Iterable[int]) -> Total:
+    def total(self, members: Iterable[int], more: int = 0) -> Total:
         sizes = [self.sizes[at] for at in members]
-        return Total(len(sizes), sum(sizes), 100 * sum(sizes) / (self._elements or 1))
+        return Total(len(sizes), sum(sizes) + more, 100 * (sum(sizes) + more) / (self._elements or 1))
+
+    def trainable_and_frozen(self, trainable: Set[int], stage: StageDecision) -> dict[str, Total]:
+        """A parameter of which some rows are held is a trainable tensor, and those rows are frozen elements."""
+        lengths = {at: self.params[at].shape[0] for at in stage.rows.keys() & trainable}
+        held = sum(self.sizes[at] // n * (n - stage.rows[at].bit_count()) for at, n in lengths.items())
+        return {
+            "trainable": self.total(trainable, -held),
+            "frozen": self.total(self.all_but(trainable), held),
+        }
 
     def state_bytes(self, group: GroupDecision) -> int | None:
         """Its state's size once every stage has run. None for an optimizer that does not show it."""

@@ -144,9 +144,12 @@ class Plan:
             "trainable": list(self.trainable),
             "frozen": list(self.frozen),
             "totals": {
-                "trainable": facts.total(facts.trainable_at_start)._asdict(),
-                "frozen": facts.total(facts.all_but(facts.trainable_at_start))._asdict(),
+                kind: total._asdict()
+                for kind, total in facts.trainable_and_frozen(
+                    facts.trainable_at_start, decisions.stages[0]
+                ).items()
             },
+            **({"rows": _jsonable(decisions.timeline.rows)} if decisions.timeline.rows else {}),
             "stages": [_jsonable(_set_only(vars(stage))) for stage in self.stages],
             **({"recipe": _jsonable(self.recipe)} if self.recipe else {}),
             "params": {
@@ -188,6 +191,7 @@ class Plan:
             stages=tuple(PlannedStage(**_read_only(s)) for s in whole["stages"]),
             recipe=_read_only(whole.get("recipe", {})),
             _as_dict=whole,
+            _rows=whole.get("rows", {}),
             _reasons={name: Reason(*reason) for name, reason in state["reasons"].items()},
             _sections=list(map(Section.from_plain, state["sections"])),
             _sections_with_params=list(map(Section.from_plain, state["sections_with_params"])),
@@ -214,8 +218,12 @@ class Plan:
     def _plot_rates(self, axes: Any) -> None:
         plot_rates(self._facts.decisions, axes)
 
+    @cached_property
+    def _rows(self) -> Any:
+        return _jsonable(self._facts.decisions.timeline.rows)
+
     def _outcome(self) -> tuple[Any, ...]:
-        return self.groups, self.trainable, self.stages, self.recipe
+        return self.groups, self.trainable, self.stages, self.recipe, self._rows
 
     def _names(self, members: Iterable[int]) -> tuple[str, ...]:
         return tuple(self._facts.params[at].name for at in sorted(members))

@@ -11,6 +11,7 @@ from optfactory._explain.folding import fold
 from optfactory._explain.model_map import LEGEND, letter, map_sections, owner_numbers
 from optfactory._explain.rates import recipe_lines, recipe_sections
 from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
+from optfactory._plan.rows import spell_rows
 from optfactory._problems import count, printable
 from optfactory._spec.spec import StageSpec
 
@@ -100,8 +101,14 @@ def _stage_title(stage: StageSpec) -> str:
 
 
 def _totals(facts: Facts, stage: StageDecision) -> Iterator[str]:
-    yield f"trainable: {_total(facts.total(stage.trainable))}"
-    yield f"frozen: {_total(facts.total(facts.all_but(stage.trainable)))}"
+    for kind, total in facts.trainable_and_frozen(stage.trainable, stage).items():
+        yield f"{kind}: {_total(total)}"
+    for name, runs in facts.decisions.timeline.rows.get(stage.spec.name, {}).items():
+        by_factor = {
+            factor: spell_rows(run for run in runs if run[2] == factor) for *_, factor in runs if factor
+        }
+        parts = (f"{rows}{'' if factor == 1 else f' x{factor:g}'}" for factor, rows in by_factor.items())
+        yield printable(f"rows of {name} that train: {'; '.join(parts)}")
 
 
 def _total(total: Total) -> str:

@@ -38,7 +38,7 @@ def trace(root: Part, stacks: Mapping[str, range]) -> list[Site]:
             return
         is_stack = path in stacks
         members: list[Slot | Child] = [*part.slots, *part.children]
-        for member in members if is_stack else _in_order_of_use(members, part, path, towers):
+        for member in members if is_stack else in_order_of_use(members, part, path, towers):
             inner, offset = join(path, member.name), start + member.offset
             if isinstance(member, Slot):
                 yield Site(inner, offset, part, member, block)
@@ -65,7 +65,7 @@ def _is_chain_of_layers(part: Part) -> bool:
     return isinstance(part.module, nn.Sequential) and all(child.part.is_layer for child in part.children)
 
 
-def _in_order_of_use(
+def in_order_of_use(
     members: list[Slot | Child], part: Part, path: str, towers: set[str]
 ) -> list[Slot | Child]:
     """`towers` holds the paths of the stacks and of the modules that they lie in."""

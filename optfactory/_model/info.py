@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-ROLES = ("embedding", "head", "norm", "bias", "matrix")
+ROLES = ("embedding", "head", "norm", "bias", "matrix", "no_decay", "expert", "router")
 
 
 class Block(NamedTuple):
@@ -46,12 +46,23 @@ class ParamInfo(NamedTuple):
         return self.names[0]
 
 
-class MovingNorm(NamedTuple):
-    """A norm that updates running statistics in training mode."""
+class TrackingNorm(NamedTuple):
+    """A norm with running statistics."""
 
     path: str
     class_name: str
     params: tuple[int, ...]
+    """Its own. If it has none, those of the nearest module around it that has some."""
+    will_move: bool
+    """False if the user has seen to that already."""
+
+
+class Chain(NamedTuple):
+    """The model's real blocks, in the order of their use."""
+
+    paths: tuple[str, ...] = ()
+    places: tuple[int, ...] = ()
+    """For each parameter: `2 * n + 1` inside block `n`, and `2 * n` if it comes just before that."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,12 @@ class Inventory:
     """In the order of `model.parameters()`."""
     stacks: Mapping[str, int]
     """Each block stack's path and length, in model order."""
-    moving_norms: tuple[MovingNorm, ...] = ()
+    chain: Chain = field(default_factory=Chain)
+    marks: Mapping[str, frozenset[int]] = field(default_factory=dict)
+    """The parameters that the model's structure makes an `expert` or a `router`, or marks as `no_decay`."""
+    gaps: tuple[str, ...] = ()
+    """Signs that this is only a part of a model."""
+    norms: tuple[TrackingNorm, ...] = ()
     outside_adapters: frozenset[int] = frozenset()
     """The parameters of a PEFT model that its adapter file does not hold."""
     lazy_ndims: Mapping[int, int | None] = field(default_factory=dict)
@@ -68,6 +84,45 @@ class Inventory:
 
     def ndims(self) -> list[int]:
         return [self.lazy_ndims.get(at) or len(info.shape) for at, info in enumerate(self.params)]
+
+    def roles(self) -> dict[str, list[int]]:
+        """Each role that some parameter has, with those parameters."""
+        found: dict[str, list[int]] = {role: [] for role in sorted(ROLES)}
+        exempt = self.marks.get("no_decay", frozenset())
+        for at, info in enumerate(self.params):
+            for role in info.roles:
+                found[role].append(at)
+            is_loose_vector = (
+                not info.roles and not self.lazy_ndims.get(at) and sum(n != 1 for n in info.shape) <= 1
+            )
+            if is_loose_vector or at in exempt or not info.roles.isdisjoint(("norm", "bias")):
+                found["no_decay"].append(at)
+        found |= {role: sorted(self.marks.get(role, ())) for role in ("expert", "router")}
+        return {role: members for role, members in found.items() if members}
+
+    def only(self, indices: Sequence[int]) -> Inventory:
+        """The inventory of these parameters, in this order. Blocks keep their numbers."""
+        params = tuple(self.params[at] for at in indices)
+        stacks = {block.stack for info in params for block in info.blocks}
+        new = {old: at for at, old in enumerate(indices)}
+
+        def kept(members: Container[int]) -> frozenset[int]:
+            return frozenset(at for at, old in enumerate(indices) if old in members)
+
+        return Inventory(
+            params,
+            {path: length for path, length in self.stacks.items() if path in stacks},
+            self.chain._replace(places=tuple(self.chain.places[at] for at in indices)),
+            {role: kept(members) for role, members in self.marks.items()},
+            self.gaps,
+            tuple(
+                n._replace(params=tuple(new[at] for at in n.params))
+                for n in self.norms
+                if new.keys() >= {*n.params}
+            ),
+            kept(self.outside_adapters),
+            {new[old]: ndim for old, ndim in self.lazy_ndims.items() if old in new},
+        )
 
     def feeders(self, stack: str) -> set[int]:
         """The indices of the parameters outside `stack` that feed it. A tied head counts as its embedding."""

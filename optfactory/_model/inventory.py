@@ -8,12 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from optfactory._model.depth import Stretch, stretches
 from optfactory._model.ends import find_ends
 from optfactory._model.flow import trace
-from optfactory._model.info import Inventory, ParamInfo
+from optfactory._model.info import Chain, Inventory, ParamInfo
+from optfactory._model.marks import exempt_from_decay, mixture_roles
+from optfactory._model.parts import Parts
 from optfactory._model.roles import RoleGuess, infer_roles
 from optfactory._model.stacks import find_stacks
-from optfactory._model.traits import moving_norms, outside_adapters
+from optfactory._model.traits import gaps, outside_adapters, tracking_norms
 from optfactory._model.tree import Part, Shape, Slot, Tree
 
 
@@ -28,6 +31,8 @@ class _Facts(NamedTuple):
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Every parameter under each of its names, without wrappers' segments."""
+    if isinstance(model, Parts):
+        return {name: param for part in model for name, param in named_parameters(part).items()}
     tree = Tree(model)
     return dict(zip(tree.names, tree.params, strict=True))
 
@@ -68,11 +73,43 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
     inventory = Inventory(
         found,
         {path: len(numbers) for path, numbers in stacks.items()},
-        tuple(moving_norms(tree, model, found, indices)),
+        _chain(tree, indices),
+        {
+            "no_decay": frozenset(exempt_from_decay(tree, model, found, params)),
+            **{
+                role: frozenset(indices[id(tree.params[at])] for span in spans for at in span)
+                for role, spans in mixture_roles(tree.root).items()
+            },
+        },
+        tuple(gaps(tree, stacks)),
+        tuple(tracking_norms(tree, model, indices)),
         frozenset(outside_adapters(tree, model, found, indices)),
         {indices[key]: ndim for key, ndim in tree.lazy_ndims.items()},
     )
     return inventory, params
+
+
+def _chain(tree: Tree, indices: dict[int, int]) -> Chain:
+    paths: list[str] = []
+    places = [0] * len(tree.params)
+    found = stretches(tree.root)
+    for before, stretch in zip([None, *found], found, strict=False):
+        paths += [stretch.block] if stretch.block else []
+        # A norm that follows a bare layer in its list is a part of that layer, as in VGG.
+        is_own_norm = before and before.block and not stretch.block and _is_norm_of(tree, before, stretch)
+        place = 2 * len(paths) - bool(stretch.block or is_own_norm)
+        places[stretch.start : stretch.start + stretch.size] = [place] * stretch.size
+    if len(indices) < len(places):  # A tied parameter stands where it is first used.
+        first = dict(sorted(zip(map(id, tree.params), places, strict=True), key=lambda pair: -pair[1]))
+        places = [first[key] for key in indices]
+    return Chain(tuple(paths), tuple(places))
+
+
+def _is_norm_of(tree: Tree, block: Stretch, other: Stretch) -> bool:
+    container, _, number = tree.names[other.start].rpartition(".")[0].rpartition(".")
+    is_bare_layer = tree.names[block.start].rpartition(".")[0] == block.block
+    is_beside = number.isdecimal() and str(block.block).rpartition(".")[0] == container
+    return is_bare_layer and is_beside and tree.params[other.start].data.ndim == 1
 
 
 def _all_facts(part: Part, end: RoleGuess, known: dict[tuple[Part, RoleGuess], list[_Facts]]) -> list[_Facts]:

@@ -1,4 +1,4 @@
-"""What single modules do beside their parameters: running statistics, and PEFT's choice of what to save."""
+"""What modules show beside their parameters: running statistics, gaps, and PEFT's choice of what to save."""
 
 from __future__ import annotations
 
@@ -7,28 +7,55 @@ from typing import Any
 
 from torch import nn
 
-from optfactory._model.info import MovingNorm, ParamInfo
+from optfactory._model.info import ParamInfo, TrackingNorm
 from optfactory._model.tree import Tree
-from optfactory._torch_private import NormWithStatistics
+from optfactory._model.wrappers import clean_name
+from optfactory._problems import some
+from optfactory._torch_private import NormWithStatistics, members
 
 
-def moving_norms(
-    tree: Tree, model: nn.Module, infos: Sequence[ParamInfo], indices: Mapping[int, int]
-) -> Iterator[MovingNorm]:
+def norms_with_statistics(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [
+        (path, m)
+        for path, m in model.named_modules()
+        if isinstance(m, NormWithStatistics) and m.track_running_stats
+    ]
+
+
+def tracking_norms(tree: Tree, model: nn.Module, indices: Mapping[int, int]) -> Iterator[TrackingNorm]:
     """`indices` gives each parameter's index by its `id`."""
-    if not any(isinstance(part.module, NormWithStatistics) for part in tree.parts):
+    modules = (child for part in tree.parts for child in (part.module, *part.module.children()))
+    if not any(isinstance(module, NormWithStatistics) for module in modules):
         return
-    for module in model.modules():
-        if (
-            not isinstance(module, NormWithStatistics)
-            or not module.track_running_stats
-            or module.momentum == 0
-        ):
-            continue
-        own = tuple(indices[id(param)] for param in module.parameters() if id(param) in indices)
+    for path, norm in norms_with_statistics(model):
+        own = tuple(indices[id(param)] for param in deciding_parameters(model, path) if id(param) in indices)
         # A norm in eval mode inside a model in training mode has been put there on purpose.
-        if own and (module.training or not model.training):
-            yield MovingNorm(infos[own[0]].name.rpartition(".")[0], type(module).__name__, own)
+        will_move = getattr(norm, "momentum", None) != 0 and (norm.training or not model.training)
+        if own:
+            yield TrackingNorm(clean_name(path), type(norm).__name__, own, will_move)
+
+
+def deciding_parameters(model: nn.Module, path: str) -> list[nn.Parameter]:
+    """Those whose flags tell whether the module at `path` is frozen: its own, or its nearest ancestor's."""
+    params = list(model.get_submodule(path).parameters())
+    return params if params or not path else deciding_parameters(model, path.rpartition(".")[0])
+
+
+def gaps(tree: Tree, stacks: Mapping[str, range]) -> Iterator[str]:
+    """What a pipeline split leaves behind: missing blocks, or layers set to None beside blocks in a dict."""
+    for path, numbers in stacks.items():
+        holder = part = tree.root
+        for name in filter(None, path.split(".")):
+            holder, part = part, next(child.part for child in part.children if child.name == name)
+        present = {child.name for child in part.children}
+        if isinstance(part.module, nn.Sequential):
+            continue
+        missing = [str(number) for number in numbers if str(number) not in present]
+        emptied = [name for name, module in members(holder.module)[1].items() if module is None]
+        if missing and not any(child.part.is_layer for child in part.children):
+            yield f"{path or 'it'} lacks the blocks {some(missing)}"
+        elif emptied and isinstance(part.module, nn.ModuleDict):
+            yield f"{some(emptied)} have been set to None"
 
 
 def outside_adapters(

@@ -9,6 +9,7 @@ _VOCABULARY = {
     # Parameters
     "bias": r"bias|biases",
     "gain": r"weight|w|gain|g|gamma|scale",
+    "position": r"pos|position\w*|pe|wpe|rel|relative",
     "shift": r"b|beta|shift|offset",
     "table": r"table",
     "token": r"emb|embed\w*|pos|position\w*|pe|wpe|wte|tokens?|cls|latents|queries",
@@ -16,6 +17,7 @@ _VOCABULARY = {
     # Modules
     "accessory": r"heads?|classifiers?|embed\w*|proj|project\w*|mergers?|experts",
     "attention": r"attention|attn",
+    "branch": r"branch",
     "embedding": r"emb|embed\w*|wpe|wte",
     "experts": r"experts",
     "features": r"pool\w*|project\w*|merger|adapter|connector|neck",
@@ -24,6 +26,9 @@ _VOCABULARY = {
     "norm": r"\w*norm|ln|rms",
     "output": r"heads?|classifiers?|class|cls|score|logits?|predict\w*|outputs?|out",
     "patch": r"patch",
+    "router": r"router|gating",
+    "shared": r"shared",
+    "stem": r"stem",
     # Attributes
     "epsilon": r"eps|epsilon",
 }

@@ -15,7 +15,7 @@ _NEGLIGIBLE_RATE = 1e-6
 
 
 def check_frozen_rules(spec: Spec, claims: Sequence[Claim], trained: Set[int], problems: Problems) -> None:
-    for rule, _, won in claims:
+    for rule, _, won, _ in claims:
         if won and won.isdisjoint(trained) and rule.lr_scale != 0:
             fate = "so its group is left out" if spec.drop_frozen else "so its settings have no effect"
             problems.warn(rule.place, f"all the parameters of {rule.selector} are frozen, {fate}.")

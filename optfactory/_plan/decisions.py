@@ -45,6 +45,8 @@ class StageDecision:
     trainable: Set[int]
     frozen_by: Mapping[str, Set[int]]
     """The path of each key that freezes, with the parameters that it is the first to freeze."""
+    rows: Mapping[int, int]
+    """The rows that train, of those trainable parameters of which some are held."""
 
 
 @dataclass(frozen=True)

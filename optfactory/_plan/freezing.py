@@ -2,45 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from optfactory._model.info import ParamInfo
 from optfactory._plan.decisions import StageDecision
+from optfactory._plan.rows import every_row
 from optfactory._plan.selection import ParamIndex
 from optfactory._problems import Place, Problems, count, quoted, some
 from optfactory._spec.selectors import Selector
 from optfactory._spec.spec import Freezing, Spec, StageSpec
 
+_Selection = dict[int, int]
+"""For each parameter, a set of its rows. All of them are -1, which has every bit set."""
+
 
 class _Effect(NamedTuple):
     """What one set of freezing keys does."""
 
-    enabled: set[int]
-    frozen: dict[str, set[int]]
+    enabled: _Selection
+    frozen: dict[str, _Selection]
     """By the path of the key that freezes them."""
-    wanted: list[tuple[Selector, set[int]]]
+    wanted: list[tuple[Selector, Set[int]]]
     """Each item of `enable_grad` and `train_only`, with what it selects."""
     doubts: list[str]
     """What was found odd about the keys that freeze."""
 
 
 def decide_stages(
-    spec: Spec, param_index: ParamIndex, zero_scales: Mapping[str, Set[int]], problems: Problems
+    spec: Spec, param_index: ParamIndex, zero_scales: Mapping[str, _Selection], problems: Problems
 ) -> tuple[StageDecision, ...]:
     """One decision for each stage, or a single one for a config without stages."""
     params = param_index.inventory.params
-    own = {at for at, info in enumerate(params) if info.requires_grad}
+    own = {at: -1 for at, info in enumerate(params) if info.requires_grad}
     top = _effect(spec.freezing, spec.place, spec, param_index, problems)
     decisions: list[StageDecision] = []
     for stage in spec.stages or (StageSpec(spec.place, "", Freezing()),):
         effect = _effect(stage.freezing, stage.place, spec, param_index, problems)
-        trainable = own | top.enabled | effect.enabled
-        frozen_by = {}
-        for path, members in (top.frozen | effect.frozen | dict(zero_scales)).items():
-            if taken := trainable & members:
+        trainable, frozen_by = _union([own, top.enabled, effect.enabled]), {}
+        for path, frozen in (top.frozen | effect.frozen | dict(zero_scales)).items():
+            if taken := _take_out(trainable, frozen, params):
                 frozen_by[path] = taken
-                trainable -= taken
-        decisions.append(StageDecision(stage, trainable, frozen_by))
+        some_rows = {at: _own(rows, params[at]) for at, rows in trainable.items() if rows != -1}
+        rows = {at: rows for at, rows in some_rows.items() if rows != _own(-1, params[at])}
+        decisions.append(StageDecision(stage, set(trainable), frozen_by, rows))
         # After another error, such as a misspelt train_only, an empty stage is only its echo.
         if not trainable and not problems.errors and spec.settings and spec.settings.algorithm.trains:
             problems.error(
@@ -54,11 +59,37 @@ def decide_stages(
     return tuple(decisions)
 
 
+def _own(rows: int, info: ParamInfo) -> int:
+    return rows & every_row(info.shape[0] if info.shape else 1)
+
+
+def _union(selections: Iterable[_Selection]) -> _Selection:
+    union: _Selection = {}
+    for selection in selections:
+        union |= selection | {at: union[at] | selection[at] for at in union.keys() & selection.keys()}
+    return union
+
+
+def _take_out(trainable: _Selection, frozen: _Selection, params: Sequence[ParamInfo]) -> set[int]:
+    """Returns the parameters of which no row is left."""
+    gone = set()
+    for at in trainable.keys() & frozen.keys():
+        trainable[at] &= ~frozen[at]
+        if not trainable[at] or (trainable[at] != -1 and not _own(trainable[at], params[at])):
+            gone.add(at)
+            del trainable[at]
+    return gone
+
+
 def _effect(keys: Freezing, place: Place, spec: Spec, param_index: ParamIndex, problems: Problems) -> _Effect:
+    def select(selector: Selector) -> _Selection:
+        selected = param_index.select([selector], spec.on_empty)
+        return dict.fromkeys(selected, -1) | param_index.rows(selector, selected, spec.on_empty)
+
     params = param_index.inventory.params
-    enabling = [(selector, param_index.select([selector], spec.on_empty)) for selector in keys.enable_grad]
-    enabled = set[int]().union(*(selected for _, selected in enabling))
-    param_index.review(keys.enable_grad, enabled)
+    enabling = list(map(select, keys.enable_grad))
+    enabled = {at: rows for at, rows in _union(enabling).items() if rows}
+    param_index.review(keys.enable_grad, enabled.keys())
     if integers := [at for at in enabled if not params[at].differentiable]:
         problems.error(
             place.child("enable_grad"),
@@ -66,18 +97,21 @@ def _effect(keys: Freezing, place: Place, spec: Spec, param_index: ParamIndex, p
             "Take them out with exclude.",
         )
     frozen, known = {}, len(problems.warning_causes)
-    keeping = [(selector, param_index.select([selector], spec.on_empty)) for selector in keys.train_only]
-    if keeping:
-        kept = set[int]().union(*(selected for _, selected in keeping))
-        param_index.review(keys.train_only, kept)
-        frozen[place.child("train_only").path] = set(range(len(params))) - kept
+    if keeping := list(map(select, keys.train_only)):
+        kept = _union(keeping)
+        param_index.review(keys.train_only, kept.keys())
+        frozen[place.child("train_only").path] = {
+            at: ~kept.get(at, 0) for at in range(len(params)) if kept.get(at) != -1
+        }
     disabled = {
-        place.child(key).path: param_index.select(selectors, spec.on_empty)
+        place.child(key).path: _union(map(select, selectors))
         for key in ("disable_grad", "frozen_modules")
         if (selectors := getattr(keys, key))
     }
-    param_index.review(keys.disable_grad + keys.frozen_modules, set().union(*disabled.values()))
-    return _Effect(enabled, frozen | disabled, enabling + keeping, problems.warning_causes[known:])
+    param_index.review(keys.disable_grad + keys.frozen_modules, _union(disabled.values()).keys())
+    items = zip(keys.enable_grad + keys.train_only, enabling + keeping, strict=True)
+    wanted: list[tuple[Selector, Set[int]]] = [(selector, selection.keys()) for selector, selection in items]
+    return _Effect(enabled, frozen | disabled, wanted, problems.warning_causes[known:])
 
 
 def _why_nothing_trains(
@@ -92,7 +126,7 @@ def _why_nothing_trains(
 
 
 def _check_wanted(
-    wanted: Sequence[tuple[Selector, set[int]]],
+    wanted: Sequence[tuple[Selector, Set[int]]],
     stages: Sequence[StageDecision],
     param_index: ParamIndex,
     problems: Problems,
@@ -116,7 +150,7 @@ def _check_transitions(
     stages: Sequence[StageSpec], decisions: Sequence[StageDecision], came_frozen: int, problems: Problems
 ) -> None:
     for stage, before, after in zip(stages[1:], decisions, decisions[1:], strict=False):
-        if came_frozen and after.trainable == before.trainable:
+        if came_frozen and (after.trainable, after.rows) == (before.trainable, before.rows):
             problems.warn(
                 stage.place,
                 f"{quoted(stage.name)} trains the same parameters as the stage before it.",

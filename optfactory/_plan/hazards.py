@@ -33,15 +33,15 @@ def check_frozen_norms(
 ) -> None:
     frozen = [
         norm
-        for norm in inventory.moving_norms
-        if any(stage.trainable.isdisjoint(norm.params) for stage in stages)
+        for norm in inventory.norms
+        if norm.will_move and any(stage.trainable.isdisjoint(norm.params) for stage in stages)
     ]
-    if frozen and spec.settings and spec.settings.algorithm.trains:
+    if frozen and spec.freeze_norm_stats is None and spec.settings and spec.settings.algorithm.trains:
         problems.warn(
             spec.place,
             f"{some([norm.path for norm in frozen])} ({frozen[0].class_name}) will be frozen, but in training mode "
             "their running statistics still move, and with them their output.",
-            "To hold them, call eval() on those modules before the build, and again after each model.train().",
+            "Set freeze_norm_stats: true to hold them, or false if that is meant.",
         )
 
 
@@ -52,4 +52,14 @@ def check_adapter_file(spec: Spec, inventory: Inventory, trained: Set[int], prob
             f"{some([inventory.params[at].name for at in lost])} will train, but are no part of a PEFT adapter, "
             "so save_pretrained will leave them out.",
             "List their modules under modules_to_save in the PEFT config, or merge and save the whole model.",
+        )
+
+
+def check_gaps(spec: Spec, inventory: Inventory, problems: Problems) -> None:
+    if inventory.gaps:
+        problems.warn(
+            spec.place,
+            f"this looks like one part of a model: {some(inventory.gaps, 2)}. Its layers, roles and clipped norm "
+            "are taken for the whole model's.",
+            "For a pipeline part, pass the whole model too, on the meta device: whole=model.",
         )

@@ -5,9 +5,10 @@ from __future__ import annotations
 from optfactory._model.info import Inventory
 from optfactory._plan import checks, hazards
 from optfactory._plan.decisions import Decisions
+from optfactory._plan.depth import with_real_blocks
 from optfactory._plan.freezing import decide_stages
 from optfactory._plan.grouping import decide_constructors, lay_out_groups
-from optfactory._plan.rules import apply_rules
+from optfactory._plan.rules import apply_rules, row_scales
 from optfactory._plan.scaling import decide_scales
 from optfactory._plan.selection import ParamIndex
 from optfactory._plan.staging import decide_timeline
@@ -17,13 +18,18 @@ from optfactory._spec.spec import Spec
 
 def decide(spec: Spec, inventory: Inventory, problems: Problems) -> Decisions:
     """Raises one `ConfigError` for the problems it finds and those that parsing recorded."""
-    param_index = ParamIndex(inventory, problems)
+    inventory = with_real_blocks(inventory) if spec.depth == "blocks" else inventory
+    param_index = ParamIndex(inventory, problems, spec.depth)
     with problems.final():
         claims = apply_rules(spec, param_index, problems)
         scales = decide_scales(spec, param_index, problems)
-        for rule, _, won in claims:
+        by_row = row_scales(claims)
+        for rule, _, won, rows in claims:
             if rule.lr_scale == 0:
                 scales.apply(won, 0, rule.place)
+                scales.zeros[rule.place.child("lr_scale").path] |= {
+                    at: rows[at] & by_row[at][0] for at in rows
+                }
         stages = decide_stages(spec, param_index, scales.zeros, problems)
 
     trained = set().union(*(stage.trainable for stage in stages))
@@ -38,8 +44,9 @@ def decide(spec: Spec, inventory: Inventory, problems: Problems) -> Decisions:
     checks.check_one_rate(groups, problems)
     hazards.check_float16(inventory, groups, trained, problems)
     hazards.check_frozen_norms(spec, inventory, stages, problems)
+    hazards.check_gaps(spec, inventory, problems)
     hazards.check_adapter_file(spec, inventory, trained, problems)
-    timeline = decide_timeline(spec, inventory, groups, stages, problems)
+    timeline = decide_timeline(spec, inventory, groups, stages, by_row, problems)
     problems.raise_errors()
     matches = tuple(claim.matched for claim in claims)
     warnings = tuple(dict.fromkeys(problems.warnings))

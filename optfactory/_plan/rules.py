@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
+from types import MappingProxyType
 from typing import NamedTuple
 
 from optfactory._plan.selection import ParamIndex
@@ -14,6 +15,8 @@ class Claim(NamedTuple):
     rule: Rule
     matched: Set[int]
     won: Set[int]
+    rows: Mapping[int, int] = MappingProxyType({})
+    """For a rule with `rows`: those that it selects of each parameter."""
 
 
 def apply_rules(spec: Spec, param_index: ParamIndex, problems: Problems) -> list[Claim]:
@@ -22,6 +25,10 @@ def apply_rules(spec: Spec, param_index: ParamIndex, problems: Problems) -> list
     for rule in spec.rules:
         on_empty = "ignore" if rule.allow_empty else spec.on_empty
         matched = param_index.select([rule.selector], on_empty)
+        if rule.selector.has_rows:  # It makes no group, and takes nothing from later rules.
+            claims.append(Claim(rule, set(), set(), param_index.rows(rule.selector, matched, on_empty)))
+            param_index.review([rule.selector], matched)
+            continue
         claim = Claim(rule, matched, matched - taken)
         param_index.review([rule.selector], claim.won)
         rivals = (
@@ -37,6 +44,16 @@ def apply_rules(spec: Spec, param_index: ParamIndex, problems: Problems) -> list
         claims.append(claim)
         taken |= claim.won
     return claims
+
+
+def row_scales(claims: Sequence[Claim]) -> dict[int, dict[float, int]]:
+    """For each parameter, the rows that have each scale. Here too the first match wins."""
+    scales: dict[int, dict[float, int]] = {}
+    for claim in claims:
+        for at, rows in claim.rows.items():
+            own = scales.setdefault(at, {})
+            own[claim.rule.lr_scale] = own.get(claim.rule.lr_scale, 0) | (rows & ~sum(own.values()))
+    return scales
 
 
 def _conflict(first: Rule, second: Rule) -> bool:

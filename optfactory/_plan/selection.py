@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from functools import cached_property
 from typing import TypeVar
 
 from optfactory._model.info import Block, Inventory, ParamInfo
+from optfactory._plan.depth import DEPTH_HINT, holds_whole_blocks, number_blocks
 from optfactory._plan.matching import Matcher
 from optfactory._plan.pitfalls import check_regexes, check_ties
+from optfactory._plan.rows import rows_from_to
 from optfactory._plan.suggestions import Suggester
 from optfactory._problems import Place, Policy, Problems, count, nearest_or_all, quoted, some
 from optfactory._spec.patterns import Pattern
@@ -21,8 +25,11 @@ K = TypeVar("K", bound=Hashable)
 class ParamIndex:
     """Selects from one inventory. Sets of parameters are sets of indices into it."""
 
-    def __init__(self, inventory: Inventory, problems: Problems, has_on_empty: bool = True) -> None:
+    def __init__(
+        self, inventory: Inventory, problems: Problems, depth: str | None = None, has_on_empty: bool = True
+    ) -> None:
         self.inventory = inventory
+        self.depth = depth
         self._has_on_empty = has_on_empty
         self._problems = problems
         self._params = inventory.params
@@ -71,7 +78,7 @@ class ParamIndex:
     def _select(self, selector: Selector, on_empty: Policy) -> set[int]:
         sets = [self._by_name(patterns, on_empty) for patterns in _name_keys(selector)]
         if selector.layers:
-            sets.append(self._by_layer(selector.layers, set.intersection(*sets) if sets else None, on_empty))
+            sets.append(self._by_depth(selector, set.intersection(*sets) if sets else None, on_empty))
         if selector.module_type:
             sets.append(self._by_type(selector.module_type, on_empty))
         if selector.ndim:
@@ -86,7 +93,8 @@ class ParamIndex:
             sets.append(_gather(self._ndims, lambda n: any(s.first <= n <= s.last for s in selector.ndim)))
         selected = set.intersection(*sets) if sets else set(range(len(self._params)))
         if selector.exclude:
-            excluded = set().union(*(self._select(other, on_empty) for other in selector.exclude))
+            whole = [other for other in selector.exclude if not other.has_rows]
+            excluded = set().union(*(self._select(other, on_empty) for other in whole))
             self.review(selector.exclude, selected & excluded, "excludes")
             selected -= excluded
         return self._by_role(selector, selected) if selector.role else selected
@@ -108,6 +116,58 @@ class ParamIndex:
             else found
         )
 
+    def _by_depth(self, selector: Selector, named: set[int] | None, on_empty: Policy) -> set[int]:
+        if self.depth == "blocks":
+            return self._by_real_block(selector.layers, named, on_empty)
+        found = self._by_layer(selector.layers, named, on_empty)
+        if self.depth is None and self.inventory.stacks and self.inventory.chain.paths:
+            differing = found ^ self._by_real_block(selector.layers, named, "ignore")
+            if differing := differing if named is None else differing & named:
+                cause = f"counting the real blocks would differ on {some(self.names(differing), 2)}."
+                self._problems.warn(selector.place.child("layers"), cause, DEPTH_HINT)
+        return found
+
+    def _by_real_block(self, spans: Sequence[Span], named: set[int] | None, on_empty: Policy) -> set[int]:
+        """Names that pick whole blocks pick a tower, which is numbered on its own."""
+        tower = named if named and holds_whole_blocks(self.inventory, named) else None
+        blocks, found = number_blocks(self.inventory, tower).members, set[int]()
+        for span in spans:
+            if blocks and not _fits(span, len(blocks)) and on_empty != "ignore":
+                has = (
+                    f"{'that part of the model' if tower else 'the model'} has {count(len(blocks), 'block')}"
+                )
+                self.report_empty(
+                    on_empty,
+                    span.place,
+                    f"{quoted(span.text)} is out of range: {has} (0-{len(blocks) - 1}).",
+                    "",
+                )
+            first, last = _from_the_start(span, len(blocks))
+            found.update(*blocks[max(first, 0) : max(last + 1, 0)])
+        return found
+
+    def rows(self, selector: Selector, selected: Set[int], on_empty: Policy) -> dict[int, int]:
+        """The rows that a selector takes of each parameter that it has `selected`, if it takes only some."""
+        if not selector.has_rows:
+            return {}
+        found = {at: self._rows_of(selector, at) for at in selected}
+        for other in (other for other in selector.exclude if other.has_rows):
+            for at, rows in self.rows(other, self._select(other, on_empty) & selected, on_empty).items():
+                found[at] &= ~rows
+        return found
+
+    def _rows_of(self, selector: Selector, at: int) -> int:
+        info = self._params[at]
+        length = info.shape[0] if info.shape else 0
+        for span in (span for span in selector.rows if not _fits(span, length)):
+            has = f"{info.name} has {count(length, 'row')}" + (f" (0-{length - 1})" if length else "")
+            raise span.place.error(
+                f"{quoted(span.text)} is out of range: {has}.",
+                "Narrow the selector to the parameters that are meant.",
+            )
+        spans = [_from_the_start(span, length) for span in selector.rows] or [(0, length - 1)]
+        return functools.reduce(operator.or_, (rows_from_to(first, last) for first, last in spans))
+
     def _by_layer(self, spans: Sequence[Span], named: set[int] | None, on_empty: Policy) -> set[int]:
         stacks = self.inventory.stacks
         if named:
@@ -115,20 +175,20 @@ class ParamIndex:
             stacks = {path: length for path, length in stacks.items() if path in touched} or stacks
         longest = max(stacks.values(), default=0)
         for span in spans:
-            if stacks and not all(-longest <= end < longest for end in (span.first, span.last)):
+            if stacks and not _fits(span, longest):
                 sizes = [
                     f"{path or 'the model'} has {count(n, 'block')} (0-{n - 1})" for path, n in stacks.items()
                 ]
                 self.report_empty(
-                    on_empty, span.place, f"{quoted(span.text)} is out of range: {some(sizes)}.", ""
+                    on_empty,
+                    span.place,
+                    f"{quoted(span.text)} is out of range: {some(sizes)}.",
+                    self.depth_hint(),
                 )
 
         def is_wanted(block: Block) -> bool:
-            length = self.inventory.stacks[block.stack]
-            return any(
-                s.first + length * (s.first < 0) <= block.number <= s.last + length * (s.last < 0)
-                for s in spans
-            )
+            ends = (_from_the_start(span, self.inventory.stacks[block.stack]) for span in spans)
+            return any(first <= block.number <= last for first, last in ends)
 
         return _gather(self.blocks, is_wanted)
 
@@ -161,9 +221,14 @@ class ParamIndex:
                 )
         return selected
 
+    def depth_hint(self) -> str:
+        blocks = len(self.inventory.chain.paths)
+        is_finer = self.depth is None and blocks > max(self.inventory.stacks.values(), default=0)
+        return f"With depth: blocks it has {count(blocks, 'block')}." if is_finer else ""
+
     def _why(self, selector: Selector) -> str:
         if selector.layers and not self.inventory.stacks:
-            return "The model has no stack of numbered blocks."
+            return f"The model has no stack of numbered blocks. {self.depth_hint()}".strip()
         if selector.role and not self._roles.keys() & selector.role:
             return f"The roles in this model are: {', '.join(self._roles)}."
         return "All keys of a selector must hold at once." if len(selector.terms()) > 1 else ""
@@ -177,7 +242,7 @@ class ParamIndex:
 
     @cached_property
     def _roles(self) -> dict[str, list[int]]:
-        return dict(sorted(self._index(lambda info: info.roles).items()))
+        return self.inventory.roles()
 
     @cached_property
     def _possible_roles(self) -> dict[str, list[int]]:
@@ -197,6 +262,14 @@ class ParamIndex:
         for at, ndim in enumerate(self.inventory.ndims()):
             index[ndim].append(at)
         return index
+
+
+def _fits(span: Span, length: int) -> bool:
+    return all(-length <= end < length for end in (span.first, span.last))
+
+
+def _from_the_start(span: Span, length: int) -> tuple[int, int]:
+    return span.first + (length if span.first < 0 else 0), span.last + (length if span.last < 0 else 0)
 
 
 def _name_keys(selector: Selector) -> list[tuple[Pattern, ...]]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 from optfactory._model.info import Inventory
 from optfactory._plan.decisions import GroupDecision, StageDecision
-from optfactory._plan.timeline import Names, Stage, Timeline
+from optfactory._plan.rows import every_row, row_runs
+from optfactory._plan.timeline import Names, RowRun, Stage, Timeline
 from optfactory._problems import Problems
 from optfactory._spec.spec import Spec
 
@@ -18,6 +19,7 @@ def decide_timeline(
     inventory: Inventory,
     groups: Sequence[GroupDecision],
     stages: Sequence[StageDecision],
+    row_scales: Mapping[int, Mapping[float, int]],
     problems: Problems,
 ) -> Timeline:
     def stage_of(decided: StageDecision) -> Stage:
@@ -27,10 +29,23 @@ def decide_timeline(
             own.steps, own.warmup_steps, names, own.lr_scale, own.schedule, own.unfreeze_every, turns
         )
 
+    def rows_of(decided: StageDecision) -> dict[str, tuple[RowRun, ...]]:
+        infos = {
+            at: inventory.params[at] for at in (decided.rows.keys() | row_scales.keys()) & decided.trainable
+        }
+        return {
+            info.name: row_runs(
+                info.shape[0], decided.rows.get(at, every_row(info.shape[0])), row_scales.get(at, {})
+            )
+            for at, info in sorted(infos.items())
+            if info.shape
+        }
+
     timeline = Timeline(
         {stage.spec.name: stage_of(stage) for stage in stages if stage.spec.name},
         spec.recipe,
         {group.name: group.rule.schedule for group in groups if group.rule and group.rule.schedule},
+        {stage.spec.name: rows for stage in stages if (rows := rows_of(stage))},
     )
     if not problems.errors:
         _check_joins(spec, timeline, problems)

@@ -10,6 +10,8 @@ from optfactory._spec.schedules import Schedule
 from optfactory._spec.spec import Recipe
 
 Names = frozenset[str]
+RowRun = tuple[int, int, float]
+"""The start and the stop of a run of rows, and the factor of their update. Held rows have 0."""
 
 
 class Position(NamedTuple):
@@ -36,6 +38,8 @@ class Timeline:
     recipe: Recipe = field(default_factory=Recipe)
     group_schedules: Mapping[str, Schedule] = field(default_factory=dict)
     """By the group's name, for groups whose rule has one."""
+    rows: Mapping[str, Mapping[str, tuple[RowRun, ...]]] = field(default_factory=dict)
+    """By the stage's name, or "" without stages: the parameters whose rows are not all treated alike."""
 
     @property
     def is_scheduled(self) -> bool:
@@ -115,6 +119,7 @@ class Timeline:
             "stages": {name: fields(stage) for name, stage in self.stages.items()},
             "recipe": fields(self.recipe),
             "group_schedules": {name: schedule._asdict() for name, schedule in self.group_schedules.items()},
+            "rows": self.rows,
         }
 
     @classmethod
@@ -126,4 +131,5 @@ class Timeline:
             {name: Stage(**fields(stage)) for name, stage in plain["stages"].items()},
             Recipe(**fields(plain.get("recipe", {}))),
             {name: Schedule(**schedule) for name, schedule in plain.get("group_schedules", {}).items()},
+            plain.get("rows", {}),
         )

@@ -85,6 +85,14 @@ RECIPE_KEYS: dict[str, ValueType[Any]] = {
     "monitor_every": values.optional(duration(1)).described("How often step_stats is measured."),
 }
 
+MODEL_KEYS: dict[str, ValueType[Any]] = {
+    "depth": values.choice(["blocks", "stacks"]).described(
+        "What layers and layer_decay count. Default: stacks."
+    ),
+    "freeze_norm_stats": values.BOOLEAN.described("Whether a frozen norm keeps its running statistics."),
+    "scope": SELECTORS.described("The optimizer owns only this, and leaves all else alone."),
+}
+
 BLOCK_KEYS: dict[str, ValueType[Any]] = {
     "name": values.TEXT.described("The optimizer: a name from `optfactory list`, or a class's import path."),
     **FREEZING_KEYS,
@@ -95,6 +103,7 @@ BLOCK_KEYS: dict[str, ValueType[Any]] = {
     "on_empty": _POLICY.described("When a rule or a pattern selects nothing. Default: error."),
     "on_overlap": _POLICY.described("When two rules cross with different settings. Default: warn."),
     "drop_frozen": values.BOOLEAN.described("Leave parameters that are never trained out of the optimizer."),
+    **MODEL_KEYS,
     **RECIPE_KEYS,
 }
 
@@ -111,7 +120,7 @@ EXTRA = ValueType(_read_extra, values.value_schema({"type": ["object", "null"]})
 )
 RULE_KEYS = SELECTOR_KEYS | RULE_SETTINGS | {"extra": EXTRA}
 
-YIELDING_KEYS = frozenset({"extra", *RECIPE_KEYS})
+YIELDING_KEYS = frozenset({"extra", "rows", *MODEL_KEYS, *RECIPE_KEYS})
 """Where an optimizer has an argument of one of these names, the key means that argument.
 Trainers have keys of these names too, so one that stands beside the block is not taken for a slip."""
 
@@ -127,7 +136,7 @@ STAGE_KEYS: dict[str, ValueType[Any]] = {
     **FREEZING_KEYS,
 }
 
-_REGEX_KEYS = {"enable_grad", "train_only", "disable_grad", "param_str_match", "exclude"}
+_REGEX_KEYS = {"enable_grad", "train_only", "disable_grad", "param_str_match", "exclude", "scope"}
 _NAME_KEYS = {"frozen_modules", "modules", "module_type", "name", "stack", "pattern"}
 
 
@@ -141,7 +150,7 @@ def plain_scalar(key: str, node: Node) -> Any:
 
 
 def known_keys(catalog: Catalog) -> KnownKeys:
-    lists = {*FREEZING_KEYS, "param_groups", "stages"}
+    lists = {*FREEZING_KEYS, "param_groups", "stages", "scope"}
     return KnownKeys(
         BLOCK_KEYS, RULE_KEYS, lists, YIELDING_KEYS, lambda name, place: catalog(name, place).arguments
     )

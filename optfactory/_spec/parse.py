@@ -14,6 +14,7 @@ from optfactory._spec.algorithm import Algorithm, Catalog
 from optfactory._spec.keys import (
     BLOCK_KEYS,
     FREEZING_KEYS,
+    MODEL_KEYS,
     RECIPE_KEYS,
     RULE_KEYS,
     RULE_SETTINGS,
@@ -33,7 +34,7 @@ def parse_block(
     block: Node, catalog: Catalog, problems: Problems, source: LengthSource | None = None
 ) -> Spec:
     entries = _set_entries(block.read())
-    fields = _read_fields(entries, _without(BLOCK_KEYS, {*FREEZING_KEYS, *RECIPE_KEYS}), problems)
+    fields = _read_fields(entries, _without(BLOCK_KEYS, {*FREEZING_KEYS, *YIELDING_KEYS}), problems)
     algorithm = top = None
     with problems.collecting():
         if "name" not in entries:
@@ -42,6 +43,9 @@ def parse_block(
             algorithm = catalog(fields["name"], entries["name"].place)
             extra = _first_extra(algorithm, fields.get("param_groups", ()))
             top = read_top_settings(algorithm, entries, block.place, extra, problems)
+    fields |= _read_fields(entries, _left_to_us(MODEL_KEYS, algorithm), problems)
+    for selector in (selector for selector in fields.get("scope", ()) if selector.has_rows):
+        problems.error(selector.place, "a scope holds whole parameters.", "Choose rows with train_only.")
     timing = Timing(_read_fields(entries, _left_to_us(RECIPE_KEYS, algorithm), problems), source, problems)
 
     rules = []
@@ -96,7 +100,24 @@ def _parse_rule(
             settings = read_rule_settings(algorithm, entries, node.place, top, problems)
     fields = _read_fields(entries, _without(_left_to_us(RULE_SETTINGS, algorithm), {"optimizer"}), problems)
     fields["schedule"] = timing.schedule_of_run(fields.get("schedule"))
-    selector = selector_from({key: item for key, item in entries.items() if key in SELECTOR_KEYS}, node.place)
+    selector_keys = _left_to_us(SELECTOR_KEYS, algorithm)
+    selector = selector_from({key: item for key, item in entries.items() if key in selector_keys}, node.place)
+    if selector.has_rows:
+        others = [
+            key
+            for key in entries
+            if key not in (*selector_keys, "lr_scale", "name", "allow_empty", "allow_overlap")
+        ]
+        for key in (key for key in others if not entries[key].is_unset):
+            problems.error(
+                entries[key].place,
+                f"{key} cannot differ from row to row.",
+                "A rule with rows takes only lr_scale.",
+            )
+        if "lr_scale" not in entries and not others:
+            problems.error(
+                node.place, "a rule with rows needs an lr_scale.", "To freeze rows, use disable_grad."
+            )
     return Rule(node.place, selector, settings, **fields)
 
 

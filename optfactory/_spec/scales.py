@@ -9,6 +9,7 @@ from typing import NamedTuple
 from optfactory._problems import Place, did_you_mean, nearest, nearest_or_all, quoted, read_all
 from optfactory._source.nodes import Node
 from optfactory._spec import values
+from optfactory._spec.selectors import SELECTOR_KEYS, Selector
 from optfactory._spec.values import ValueType
 
 LR_SCALE = values.number(0).described("Scales the whole update, decay included. 0 freezes.")
@@ -19,6 +20,8 @@ class LayerDecay:
     place: Place
     rate: float
     stack: str | None
+    tower: Selector | None = None
+    """If it is given, nothing outside it is touched."""
 
 
 class PartScale(NamedTuple):
@@ -42,7 +45,8 @@ def _read_layer_decay(node: Node) -> LayerDecay:
     fields = _DECAY_FIELDS.read(node) if isinstance(node.read(), dict) else {"rate": _RATE.read(node)}
     if fields["rate"] == 0:
         raise node.place.error("a rate of 0 would stop every layer.", "Use 1 for no decay.")
-    return LayerDecay(node.place, fields["rate"], fields.get("stack"))
+    tower = Selector(node.place, modules=fields["modules"]) if "modules" in fields else None
+    return LayerDecay(node.place, fields["rate"], fields.get("stack"), tower)
 
 
 def _part_scales(node: Node, path: tuple[str, ...]) -> Iterator[PartScale]:
@@ -86,7 +90,11 @@ def _read_block_pattern(node: Node) -> BlockPattern:
 
 _RATE = values.number(0, 1)
 _STACK = values.optional(values.TEXT).described("The block stack's path. Needed where the model has several.")
-_DECAY_FIELDS = values.record({"rate": _RATE, "stack": _STACK}, "{rate: 0.8, stack: encoder.layer}", ["rate"])
+_DECAY_FIELDS = values.record(
+    {"rate": _RATE, "stack": _STACK, "modules": SELECTOR_KEYS["modules"]},
+    "{rate: 0.8, stack: encoder.layer}",
+    ["rate"],
+)
 _PATTERN_FIELDS = values.record(
     {
         "pattern": values.one_or_more(values.TEXT).described(
@@ -103,7 +111,9 @@ _PATTERN_FIELDS = values.record(
     ["pattern", "blocks"],
 )
 
-LAYER_DECAY = ValueType(_read_layer_decay, {"anyOf": [_RATE.schema, _DECAY_FIELDS.schema]})
+LAYER_DECAY = values.one_or_more(
+    ValueType(_read_layer_decay, {"anyOf": [_RATE.schema, _DECAY_FIELDS.schema]})
+)
 BLOCK_PATTERN = ValueType(_read_block_pattern, values.value_schema(_PATTERN_FIELDS.schema))
 PART_SCHEMA = {
     "type": ["object", "null"],

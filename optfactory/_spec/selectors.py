@@ -37,6 +37,12 @@ class Selector:
     ndim: tuple[Span, ...] = ()
     role: tuple[str, ...] = ()
     exclude: tuple[Selector, ...] = ()
+    rows: tuple[Span, ...] = ()
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether it takes only some rows of what it selects."""
+        return bool(self.rows) or any(other.has_rows for other in self.exclude)
 
     def terms(self) -> dict[str, list[str]]:
         """The keys that are set, with their items as written."""
@@ -171,6 +177,9 @@ SELECTOR_KEYS: dict[str, ValueType[Any]] = {
     ),
     "role": _several(ValueType(_read_roles, {"anyOf": [_ROLE.schema, _ROLES_AS_TYPED]})).described(
         "What the parameter is to the model."
+    ),
+    "rows": _several(ValueType(_read_layers, {"anyOf": [_SPANS, _ENDS.schema]})).described(
+        "Indices along dimension 0, written as for layers."
     ),
     "exclude": SELECTORS.described("A regex, a selector or a list of either, to take out."),
 }

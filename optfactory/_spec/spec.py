@@ -89,9 +89,12 @@ class Spec:
     freezing: Freezing = field(default_factory=Freezing)
     rules: tuple[Rule, ...] = ()
     stages: tuple[StageSpec, ...] = ()
-    layer_decay: LayerDecay | None = None
+    layer_decay: tuple[LayerDecay, ...] | None = None
     block_pattern: BlockPattern | None = None
     on_empty: Policy = "error"
     on_overlap: Policy = "warn"
     drop_frozen: bool = False
+    depth: Literal["blocks", "stacks"] | None = None
+    freeze_norm_stats: bool | None = None
+    scope: tuple[Selector, ...] = ()
     recipe: Recipe = field(default_factory=Recipe)

@@ -58,6 +58,7 @@ class ModelAudit(Control):
         if not strays and not gone:
             return
         names = named_parameters(model)
+        strays -= {param for name, param in names.items() if name in self.run.elsewhere}
         replaced = [name for name in gone if name in names]
         # Stand-ins that do get gradients, such as master weights or a gathered unit's shards, are fine.
         if any(gone[name].grad is not None for name in replaced):

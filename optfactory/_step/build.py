@@ -4,42 +4,40 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
 
 from optfactory._algorithms.factory import OptimizerFactory
 from optfactory._checkpoint.format import OUR_KEYS
+from optfactory._model.inventory import named_parameters
 from optfactory._plan.decisions import Decisions
 from optfactory._plan.timeline import Position
 from optfactory._spec.spec import Settings
 from optfactory._step.driver import Driver
 from optfactory._step.run import Run
+from optfactory._step.statistics import hold_statistics
 from optfactory.optim._groups import set_trainable
 from optfactory.optim._mixed import MixedOptimizer
 from optfactory.optim._options import Group
 
 
-def build(decisions: Decisions, model: nn.Module, params: Sequence[nn.Parameter]) -> Optimizer:
-    """`params` are the model's, in the inventory's order. On an error the model is left as it was."""
+def build(
+    decisions: Decisions, model: nn.Module, params: Mapping[int, nn.Parameter], is_part: bool = False
+) -> Optimizer:
+    """`params` are those of `model` that the optimizer owns, by their index in the inventory.
+
+    On an error the model is left as it was.
+    """
+    groups = _groups(decisions, params)
     factories = {
-        name: OptimizerFactory(s.algorithm.cls, s.given) for name, s in decisions.constructors.items()
+        name: OptimizerFactory(settings.algorithm.cls, settings.given)
+        for name, settings in decisions.constructors.items()
+        if any(group["optimizer"] == name for group in groups)
     }
-    names = [info.name for info in decisions.inventory.params]
-    groups: list[Group] = [
-        {
-            "params": [params[at] for at in group.members],
-            "param_names": [names[at] for at in group.members],
-            "name": group.name,
-            "optimizer": group.settings.algorithm.name,
-            **group.overrides,
-        }
-        for group in decisions.groups
-    ]
     trainable = decisions.trainable_at_start()
-    wanted = [at in trainable for at in range(len(params))]
-    changed = [param for param, flag in zip(params, wanted, strict=True) if param.requires_grad != flag]
+    changed = [param for at, param in params.items() if param.requires_grad != (at in trainable)]
 
     # A constructor may read the flags, so they are set first. Gradients go only once it has succeeded.
     _flip(changed)
@@ -48,17 +46,42 @@ def build(decisions: Decisions, model: nn.Module, params: Sequence[nn.Parameter]
     except Exception as error:
         _flip(changed)
         raise decisions.spec.place.error(f"the optimizer refuses these groups: {error}") from error
-    for param, flag in zip(params, wanted, strict=True):
-        set_trainable(param, flag)
+    for at, param in params.items():
+        set_trainable(param, at in trainable)
+    if decisions.spec.freeze_norm_stats is not None:
+        hold_statistics(model, set(params.values()), decisions.spec.freeze_norm_stats)
 
     run = _new_run(decisions, optimizer, factories, changes_flags=bool(changed))
     run.model = model
+    run.whole_groups = [group.name for group in decisions.groups] if is_part else ()
+    if is_part or decisions.spec.scope:
+        owned = set(params.values())
+        run.elsewhere = frozenset(
+            [info.name for at, info in enumerate(decisions.inventory.params) if at not in params]
+            + [name for name, param in named_parameters(model).items() if param not in owned]
+        )
     run.note_rates(optimizer)
     Driver(run).attach(optimizer)
     if run.stages:
         run.position = Position(next(iter(run.stages)), 0, "")
     run.apply_stage(optimizer)
     return optimizer
+
+
+def _groups(decisions: Decisions, params: Mapping[int, nn.Parameter]) -> list[Group]:
+    """A pipeline part has only the groups that it holds something of. If there is none, it has one that is empty."""
+    members = [[at for at in group.members if at in params] for group in decisions.groups]
+    return [
+        {
+            "params": [params[at] for at in own],
+            "param_names": [decisions.inventory.params[at].name for at in own],
+            "name": group.name,
+            "optimizer": group.settings.algorithm.name,
+            **group.overrides,
+        }
+        for number, (group, own) in enumerate(zip(decisions.groups, members, strict=True))
+        if own or (number == 0 and not any(members))
+    ]
 
 
 def _new_run(

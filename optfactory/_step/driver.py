@@ -19,6 +19,7 @@ from optfactory._step.gradient_audit import GradientAudit
 from optfactory._step.gradients import Clipping, NonFiniteGuard
 from optfactory._step.monitor import Monitor
 from optfactory._step.rate_audit import RateAudit, check_initial_rates
+from optfactory._step.rows import Rows
 from optfactory._step.run import Run
 from optfactory._step.scaling import Scaler
 from optfactory._step.schedule import Schedule
@@ -40,6 +41,7 @@ CONTROLS: Sequence[type[Control]] = (
     ModelAudit,
     GradientAudit,
     RateAudit,
+    Rows,
     NonFiniteGuard,
     Monitor,
     Clipping,
@@ -92,7 +94,7 @@ class Driver:
             result = own_step(optimizer, *args, **kwargs)
             self._finish(optimizer, ())
             return result
-        step = Step(optimizer)
+        step = Step(optimizer, self.run)
         try:
             with step.cleanup:
                 if not callable(closure):
@@ -152,8 +154,8 @@ class Driver:
             control.before(step)
             if step.is_skipped:
                 raise _SkippedError(loss)
-        if step.scales:
-            self._scaler.apply(step.optimizer, step.scales, step.cleanup)
+        if step.scales or step.rows:
+            self._scaler.apply(step)
 
     @never_compiled
     def _finish(self, optimizer: Optimizer, callbacks: Sequence[Callable[[], None]]) -> None:

@@ -12,8 +12,8 @@ from optfactory._step.control import Control, Step
 from optfactory._step.norms import holds_on_any_rank
 from optfactory._torch_private import multiply_each
 from optfactory.optim._base import BaseOptimizer
-from optfactory.optim._groups import algorithm_of, entries
-from optfactory.optim._mixed import MixedOptimizer
+from optfactory.optim._groups import entries
+from optfactory.optim._mixed import member_for
 from optfactory.optim._shards import local_values
 
 _MOST_SKIPS_IN_A_ROW = 100
@@ -63,19 +63,12 @@ class Clipping(Control):
         optimizer, limit = step.optimizer, self.run.timeline.recipe.clip_grad_norm
         assert limit is not None
         factor = (limit / (step.grad_norm() + 1e-6)).clamp(max=1.0)  # As in torch's clip_grad_norm_.
-        members = (
-            optimizer._members
-            if isinstance(optimizer, MixedOptimizer)
-            else dict.fromkeys(self.run.factories, optimizer)
-        )
-        for member in members.values():
-            if isinstance(member, BaseOptimizer):
+        others = []
+        for group in optimizer.param_groups:
+            if isinstance(member := member_for(optimizer, group), BaseOptimizer):
                 step.cleanup.enter_context(member._gradients_scaled(factor))
-        others = [
-            g
-            for g in optimizer.param_groups
-            if not isinstance(members[algorithm_of(g, members)], BaseOptimizer)
-        ]
+            else:
+                others.append(group)
         # A CPU can look at the factor for nothing, and save a pass over the gradients.
         if others and not (factor.is_cpu and factor == 1):
             _scale_in_place(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from optfactory._step.control import Control, Step
-from optfactory._step.norms import norms
 from optfactory.optim._options import Group
 from optfactory.optim._shards import local_values
 
@@ -20,43 +20,42 @@ class Monitor(Control):
     def before(self, step: Step) -> None:
         if step.evaluation > 1:
             return
-        groups = _by_name(step.optimizer.param_groups)
-        moving = [param for group in groups.values() for param in group["params"] if param.grad is not None]
+        moving = [
+            param
+            for group in step.optimizer.param_groups
+            for param in group["params"]
+            if param.grad is not None
+        ]
         # The only way to know how far any class moves a weight is to keep a copy of it.
         starts = {param: param.detach().clone() for param in moving}
-        grad_norms = step.group_grad_norms()
-        step.when_done.append(lambda: self._finish(step, groups, starts, grad_norms))
+        step.when_done.append(partial(self._finish, step, starts, step.grad_norm(), step.group_grad_norms()))
 
     @torch.no_grad()
     def _finish(
-        self, step: Step, groups: dict[str, Group], starts: dict[Tensor, Tensor], grad_norms: list[Tensor]
+        self, step: Step, starts: dict[Tensor, Tensor], total: Tensor, grad_norms: dict[str, Tensor]
     ) -> None:
         for param, start in starts.items():
             local_values(start).sub_(local_values(param))
-        members = [
-            (name, param) for name, group in groups.items() for param in group["params"] if not is_lazy(param)
-        ]
-        measured = {
-            "grad_norm": torch.linalg.vector_norm(torch.stack(grad_norms)),
-            **{f"grad_norm/{name}": norm for name, norm in zip(groups, grad_norms, strict=True)},
-            **norms((f"param_norm/{name}", param, param.detach()) for name, param in members),
-            **norms((f"update_norm/{name}", param, starts.get(param)) for name, param in members),
+        kinds = {
+            "grad": grad_norms,
+            "param": step.group_norms(Tensor.detach),
+            "update": step.group_norms(starts.get),
         }
-        position = self.run.position
+        measured = {"grad_norm": total}
+        measured |= {
+            f"{kind}_norm/{name}": norm for kind, norms in kinds.items() for name, norm in norms.items()
+        }
+        position, groups = self.run.position, step.optimizer.param_groups
         self.run.stats = {
             "step": self.run.steps + 1,
             "stage": list(self.run.stages).index(position.stage) if position else 0,
             **{
-                f"lr/{name}": _rate_as_used(group, step)
-                for name, group in groups.items()
-                if group.get("lr") is not None
+                f"lr/{g['name']}": _rate_as_used(g, step)
+                for g in groups
+                if "name" in g and g.get("lr") is not None
             },
             **dict(zip(measured, torch.stack(list(measured.values())).tolist(), strict=True)),
         }
-
-
-def _by_name(groups: list[Group]) -> dict[str, Group]:
-    return {group.get("name", f"group_{number}"): group for number, group in enumerate(groups)}
 
 
 def _rate_as_used(group: Group, step: Step) -> float:

@@ -20,8 +20,8 @@ _LARGE = 4096
 
 
 @torch.no_grad()
-def norms(items: Iterable[tuple[Label, Tensor, Tensor | None]]) -> dict[Label, Tensor]:
-    """For each label, the norm over its tensors, each of which is shaped and sharded like its parameter.
+def squared_norms(items: Iterable[tuple[Label, Tensor, Tensor | None]]) -> dict[Label, Tensor]:
+    """For each label, the sum of squares over its tensors, each of which is shaped and sharded like its parameter.
 
     All ranks must give the same labels and parameters. A rank may lack a tensor, as under FSDP1.
     """
@@ -42,7 +42,12 @@ def norms(items: Iterable[tuple[Label, Tensor, Tensor | None]]) -> dict[Label, T
         totals |= {
             label: totals.get(label, 0) + square for label, square in zip(by_label, squares, strict=True)
         }
-    return {label: total.sqrt() for label, total in totals.items()}
+    return totals
+
+
+def summed_over_parts(values: Tensor, copies: int) -> Tensor:
+    """The sum over a pipeline's parts, of values that all the `copies` of each part have alike."""
+    return _summed_over(values / copies, None) if is_distributed() else values
 
 
 def holds_on_any_rank(flag: Tensor) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -18,6 +20,7 @@ from optfactory._problems import quoted, some, warn
 from optfactory._torch_private import refresh_fsdp2
 from optfactory.optim._groups import entries, is_named, set_rate, set_trainable
 from optfactory.optim._options import Group
+from optfactory.optim._shards import is_distributed
 
 
 @dataclass(eq=False)
@@ -47,6 +50,10 @@ class Run:
     """The monitor's latest measurements."""
     awaits_length: bool = False
     """The timeline is provisional, since the trainer that knows the length of the run does not exist yet."""
+    elsewhere: frozenset[str] = frozenset()
+    """Parameters that are not this optimizer's business: outside its scope, or in another part of the pipeline."""
+    whole_groups: Sequence[str] = ()
+    """For a pipeline part, the names of the whole model's groups."""
     model: nn.Module | None = None
 
     def __post_init__(self) -> None:
@@ -54,6 +61,7 @@ class Run:
         self.scheduled_rates: dict[str | None, float] = {}
         """By the group's name: the rate that was last written into it."""
         self.unchecked_progress: Mapping[str, Progress] = {}
+        self._copies = 0
         self.follow(self.timeline)
 
     def follow(self, timeline: Timeline) -> None:
@@ -85,6 +93,16 @@ class Run:
         previous = dict(zip(self.stages, ("", *self.stages), strict=False))
         sets = (self.timeline.trainable(Position(name, 0, previous[name])) for name in names)
         return self.ever_trainable - self.ever_trainable.intersection(*sets)
+
+    def copies_of_this_part(self, optimizer: Optimizer) -> int:
+        """How many ranks hold the same part of a pipeline, whole or in shards. The first call is a collective."""
+        if not self._copies:
+            own = hashlib.sha256(repr(sorted(entry.name for entry in entries(optimizer))).encode()).digest()
+            of_ranks: list[bytes | None] = [own] * (dist.get_world_size() if is_distributed() else 1)
+            if is_distributed():
+                dist.all_gather_object(of_ranks, own)
+            self._copies = of_ranks.count(own)
+        return self._copies
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned_of:

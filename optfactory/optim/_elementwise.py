@@ -66,6 +66,14 @@ class ElementwiseOptimizer(BaseOptimizer):
     def _has_counter(self, group: Group, dtypes: tuple[torch.dtype, ...]) -> bool:
         return self._counts_steps(group) or torch.bfloat16 in dtypes  # The count seeds the rounding.
 
+    def _state_for_a_step(self, state: State, param: Tensor, group: Group) -> State:
+        """`state` as a step would first make it: complete, and in the right dtypes."""
+        fields = self._state_fields(group, param.dtype)
+        if not state.keys() >= fields.keys() - {"step"}:
+            return self._new_state(param, group) | state
+        is_cast = any(isinstance(f, torch.dtype) and state[key].dtype != f for key, f in fields.items())
+        return self._adopt_state(state, param, group) if is_cast else state or self._new_state(param, group)
+
     # The step.
 
     def _update(self) -> None:

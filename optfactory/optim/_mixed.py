@@ -163,6 +163,15 @@ class MixedOptimizer(GroupFinder, ReducesMetrics, Optimizer):
         return "" if name == first else f"{name}/"
 
 
+def member_for(optimizer: Optimizer, group: Group) -> Optimizer:
+    """The optimizer whose class steps this group."""
+    return (
+        optimizer._members[algorithm_of(group, optimizer._members)]
+        if isinstance(optimizer, MixedOptimizer)
+        else optimizer
+    )
+
+
 def _by_member(groups: list[Group]) -> dict[str, list[Group]]:
     shares = defaultdict(list)
     for group in groups:
