@@ -19,7 +19,7 @@ from optfactory._algorithms.state import second_moments
 from optfactory._problems import Place
 from optfactory._spec.algorithm import Algorithm, Decay, Options
 from optfactory._torch_private import step_without_hooks
-from optfactory.optim import NoOp
+from optfactory.optim import DecoupledMuon, NoOp
 from optfactory.optim._base import BaseOptimizer
 
 # The other classes of torch.optim add the decay to the gradient, unless told otherwise.
@@ -53,6 +53,7 @@ def _describe(name: str, cls: type[Optimizer]) -> Algorithm:
         trains=not issubclass(cls, NoOp),
         needs_closure=_needs_closure(cls),
         is_one_vector=issubclass(cls, torch.optim.LBFGS),
+        takes_matrices=issubclass(cls, DecoupledMuon),
     )
 
 

@@ -29,6 +29,7 @@ _classes: dict[str, type[Optimizer]] = {
     "decoupled_lionw": optim.DecoupledLionW,
     "decoupled_adamw": optim.DecoupledAdamW,
     "decoupled_sgdw": optim.DecoupledSGDW,
+    "decoupled_muon": optim.DecoupledMuon,
     "adalr_lion": optim.DecoupledAdaLRLion,
     "clip_lion": optim.DecoupledClipLion,
     "no_op": optim.NoOp,

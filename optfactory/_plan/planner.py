@@ -35,6 +35,7 @@ def decide(spec: Spec, inventory: Inventory, problems: Problems) -> Decisions:
     checks.check_frozen_rules(spec, claims, trained, problems)
     checks.check_decay(spec, groups, trained, problems)
     checks.check_shapes(spec, groups, param_index, problems)
+    checks.check_matrices(inventory, groups, trained, problems)
     checks.check_one_rate(groups, problems)
     hazards.check_float16(inventory, groups, trained, problems)
     hazards.check_frozen_norms(spec, inventory, stages, problems)

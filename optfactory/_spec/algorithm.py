@@ -56,6 +56,8 @@ class Algorithm:
     needs_closure: bool = False
     is_one_vector: bool = False
     """It moves all its parameters together, as L-BFGS does."""
+    takes_matrices: bool = False
+    """It reads each weight as matrices, by the model's layouts and its own `layout` and `split`."""
 
     def accepts(self, options: Options, extra: Options, ndim: int = 2) -> bool:
         try:

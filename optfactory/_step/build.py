@@ -15,6 +15,7 @@ from optfactory._plan.decisions import Decisions
 from optfactory._plan.timeline import Position
 from optfactory._spec.spec import Settings
 from optfactory._step.driver import Driver
+from optfactory._step.layouts import add_layouts
 from optfactory._step.run import Run
 from optfactory.optim._groups import set_trainable
 from optfactory.optim._mixed import MixedOptimizer
@@ -37,6 +38,7 @@ def build(decisions: Decisions, model: nn.Module, params: Sequence[nn.Parameter]
         }
         for group in decisions.groups
     ]
+    add_layouts(decisions, groups)
     trainable = decisions.trainable_at_start()
     wanted = [at in trainable for at in range(len(params))]
     changed = [param for param, flag in zip(params, wanted, strict=True) if param.requires_grad != flag]

@@ -4,6 +4,7 @@ from optfactory.optim._adamw import DecoupledAdamW
 from optfactory.optim._adaptive import DecoupledAdaLRLion, DecoupledClipLion
 from optfactory.optim._lion import DecoupledLionW, Lion
 from optfactory.optim._mixed import MixedOptimizer
+from optfactory.optim._muon import DecoupledMuon
 from optfactory.optim._no_op import NoOp
 from optfactory.optim._sgdw import DecoupledSGDW
 
@@ -12,6 +13,7 @@ __all__ = [
     "DecoupledAdamW",
     "DecoupledClipLion",
     "DecoupledLionW",
+    "DecoupledMuon",
     "DecoupledSGDW",
     "Lion",
     "NoOp",

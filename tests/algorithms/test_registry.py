@@ -22,6 +22,7 @@ def test_every_class_of_torch_is_listed_beside_ours():
         "decoupled_lionw",
         "decoupled_adamw",
         "decoupled_sgdw",
+        "decoupled_muon",
         "adalr_lion",
         "clip_lion",
         "no_op",

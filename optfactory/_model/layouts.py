@@ -1,0 +1,94 @@
+"""How a weight holds its matrices: which dimension is its outputs, and whether it is a stack of experts."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from optfactory._model.info import Inventory, ParamInfo
+
+Layout = Literal["out_in", "in_out", "experts_out_in", "experts_in_out"]
+"""The order of the dimensions. Any after `out` and `in` are a convolution's kernel, and count as inputs."""
+Split = int | Sequence[int] | None
+
+_PROJECTS_DOWN = re.compile(r"down|out|w_?2|fc_?2|wo|c_proj")
+
+
+def has_experts(layout: Layout) -> bool:
+    return layout.startswith("experts")
+
+
+def output_dim(layout: Layout) -> int:
+    return has_experts(layout) + layout.endswith("in_out")
+
+
+def shape_fault(shape: Sequence[int], layout: Layout, split: Split) -> tuple[str, str] | None:
+    """Why a weight cannot be read as matrices, in words that follow its name, and the way out."""
+    if len(shape) < 2:
+        return f"has shape {tuple(shape)}, so it is not a matrix", "Give it to another optimizer."
+    if has_experts(layout) and len(shape) < 3:
+        return f"has shape {tuple(shape)}, and layout {layout} needs 3 dimensions", "Leave layout out for it."
+    outputs, hint = shape[output_dim(layout)], "Set split only for the fused weights that it fits."
+    if isinstance(split, int) and outputs % split:
+        return f"has {outputs} outputs, which split {split} does not divide", hint
+    if isinstance(split, Sequence) and sum(split) != outputs:
+        return f"has {outputs} outputs, but split {list(split)} adds up to {sum(split)}", hint
+    return None
+
+
+def infer_layouts(inventory: Inventory) -> list[Layout]:
+    """Each parameter's layout, from its layer's class and the shapes of the parameters beside it."""
+    below = defaultdict(list)
+    for info in inventory.params:
+        path = info.name
+        for _ in range(3):  # Far enough up for a router to stand beside its experts.
+            path = _parent(path)
+            below[path].append(info)
+            if not path:
+                break
+    return [
+        _layout(info, ndim, below) for info, ndim in zip(inventory.params, inventory.ndims(), strict=True)
+    ]
+
+
+def _layout(info: ParamInfo, ndim: int, below: dict[str, list[ParamInfo]]) -> Layout:
+    types, owner = info.module_types, _parent(info.name)
+    if ndim < 2 or types & {"Linear", "Bilinear"}:
+        return "out_in"
+    if any(name.startswith("ConvTranspose") for name in types):
+        return "in_out"
+    if ndim == 2:
+        # transformers' Conv1D is a linear layer. When it is square, nothing but its name tells its order.
+        return "in_out" if "Conv1D" in types or _bias_fits_columns(info, below[owner]) else "out_in"
+    if ndim > 3 or len(info.shape) != 3 or any(re.search(r"Conv(?!ex|er)", name) for name in types):
+        return "out_in"
+    return "experts_in_out" if _has_inputs_first(info, below[_parent(owner)]) else "experts_out_in"
+
+
+def _bias_fits_columns(weight: ParamInfo, beside: list[ParamInfo]) -> bool:
+    name = f"{weight.name.removesuffix('weight')}bias"
+    rows, columns = weight.shape
+    return rows != columns and any(other.name == name and other.shape == (columns,) for other in beside)
+
+
+def _has_inputs_first(experts: ParamInfo, nearby: list[ParamInfo]) -> bool:
+    count = experts.shape[0]
+    stacks = [other for other in nearby if len(other.shape) == 3 and other.shape[0] == count]
+    # A fused gate and up projection has twice as many outputs as its down projection has inputs.
+    for _, rows, columns in (up.shape for up in stacks):
+        if any(down.shape[1:] == (columns, rows / 2) for down in stacks):
+            return False
+        if any(down.shape[1:] == (columns / 2, rows) for down in stacks):
+            return True
+    # Otherwise the router tells the model's width, which one projection reads and the other writes.
+    routers = [o.shape for o in nearby if len(o.shape) == 2 and o.shape[0] == count and "bias" not in o.roles]
+    if not routers or experts.shape[1] == experts.shape[2]:
+        return False
+    projects_down = _PROJECTS_DOWN.search(experts.name.removesuffix(".weight").rpartition(".")[2])
+    return experts.shape[2 if projects_down else 1] == routers[0][1]
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]

@@ -1,0 +1,33 @@
+"""Tell Muon's groups how the model's layers hold their matrices."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from optfactory._model.layouts import infer_layouts
+from optfactory._plan.decisions import Decisions
+from optfactory._torch_private import is_fsdp1_shard
+from optfactory.optim._muon import NO_FSDP1, PARAM_LAYOUTS
+from optfactory.optim._options import Group
+
+
+def add_layouts(decisions: Decisions, groups: Sequence[Group]) -> None:
+    """`groups` are those of `decisions`, in their order, before an optimizer has them."""
+    pairs = [
+        (decided, group)
+        for decided, group in zip(decisions.groups, groups, strict=True)
+        if decided.settings.algorithm.takes_matrices
+    ]
+    if not pairs:
+        return
+    layouts, ndims = infer_layouts(decisions.inventory), decisions.inventory.ndims()
+    trained = set().union(*(stage.trainable for stage in decisions.stages))
+    for decided, group in pairs:
+        told = {}
+        for at, name, param in zip(decided.members, group["param_names"], group["params"], strict=True):
+            if at in trained and is_fsdp1_shard(param):
+                raise decided.place.error(f"{name}: {NO_FSDP1}")
+            if layouts[at] != "out_in" or ndims[at] == 3:
+                told[name] = layouts[at]
+        group[PARAM_LAYOUTS] = json.dumps(told)

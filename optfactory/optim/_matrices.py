@@ -1,0 +1,70 @@
+"""Cut weights into Muon's matrices, and orthogonalize those of one shape together."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optfactory.optim._newton_schulz import Iteration, orthogonalize, product_dtype
+
+
+class Treatment(NamedTuple):
+    """What is done to one weight, or to one expert of a fused weight."""
+
+    output_dim: int
+    split: int | tuple[int, ...]
+    iteration: Iteration
+    matches_adamw: bool
+
+    def sizes(self, outputs: int) -> tuple[int, ...]:
+        return (outputs // self.split,) * self.split if isinstance(self.split, int) else self.split
+
+    def scale(self, outputs: int, inputs: int) -> float:
+        """What `adjust_lr_fn` multiplies the rate by."""
+        if self.matches_adamw:
+            return 0.2 * math.sqrt(max(outputs, inputs))
+        return math.sqrt(max(1, outputs / inputs))
+
+    def cost(self, shape: Iterable[int]) -> int:
+        """About the multiplications of the iteration, by which work is shared."""
+        sizes = list(shape)
+        outputs = sizes.pop(self.output_dim)
+        sides = (sorted((rows, math.prod(sizes))) for rows in self.sizes(outputs))
+        return self.iteration.steps * sum(
+            short**2 * min(10 * long + 5 * short, 6 * long + 11 * short) for short, long in sides
+        )
+
+
+def batch_elements(device: torch.device) -> int:
+    """How much is orthogonalized in one call: what stays in a CPU's cache, or what keeps a GPU busy."""
+    return 2**19 if device.type == "cpu" else 2**25
+
+
+def orthogonalize_each(weights: Iterable[tuple[Tensor, Treatment]]) -> None:
+    """Replace each tensor, which has a whole weight's shape, by its scaled and orthogonalized matrices."""
+    alike = defaultdict(list)
+    for tensor, treatment in weights:
+        dim = treatment.output_dim
+        if dim and tensor.ndim > 2:  # A matrix may stay transposed, but a kernel must join the inputs.
+            tensor, dim = tensor.transpose(0, 1), 0
+        parts = [tensor] if treatment.split == 1 else tensor.split(treatment.sizes(tensor.shape[dim]), dim)
+        for part in parts:
+            alike[part.shape, dim, treatment].append(part)
+    for (shape, dim, treatment), parts in alike.items():
+        if not (size := shape.numel()):
+            continue
+        scale = treatment.scale(shape[dim], size // shape[dim])
+        device = parts[0].device
+        dtype = torch.float64 if parts[0].dtype == torch.float64 else product_dtype(device)
+        at_once = max(1, batch_elements(device) // size)
+        for start in range(0, len(parts), at_once):
+            chosen = parts[start : start + at_once]
+            stack = torch.stack(chosen).reshape(len(chosen), shape[0], -1).to(dtype).contiguous()
+            results = orthogonalize(stack, treatment.iteration, scale).view(-1, *shape)
+            for part, result in zip(chosen, results.unbind(), strict=True):
+                part.copy_(result)

@@ -1,0 +1,149 @@
+"""Give each of Muon's matrices one rank that orthogonalizes it, and move it there and back.
+
+Ranks are taken one mesh dimension at a time, so DDP, FSDP2, hybrid sharding and tensor parallelism are one
+case. Every rank works out the same owners from the shapes alone.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optfactory.optim._matrices import Treatment, orthogonalize_each
+from optfactory.optim._shards import is_dtensor
+
+
+class Axis(NamedTuple):
+    """Ranks that each hold a shard of a matrix, or each the same copy."""
+
+    ranks: dist.ProcessGroup
+    is_sharded: bool
+    device: str | None = None
+    """Where the ranks communicate, if that may not be where the weights are."""
+
+
+class Cut(NamedTuple):
+    """How the ranks of an axis divide a matrix: along `dim`, with a size for each."""
+
+    dim: int
+    sizes: tuple[int, ...]
+
+
+class Piece(NamedTuple):
+    """This rank's part of one weight, or of one expert of a fused weight."""
+
+    tensor: Tensor
+    treatment: Treatment
+    cost: int
+    cuts: tuple[Cut, ...]
+    """One for each sharded axis, in their order."""
+
+
+def mesh_axes(
+    param: Tensor, has_experts: bool, shares_copies: bool
+) -> tuple[tuple[Axis, ...], tuple[Cut, ...]]:
+    """The axes of a DTensor, in the order in which it is put together. One that only deals out experts is none."""
+    assert is_dtensor(param)
+    mesh, shape = param.device_mesh, list(param.shape)
+    copies: list[Axis] = []
+    shards: list[Axis] = []
+    cuts: list[Cut] = []
+    # FSDP2 cuts again what tensor parallelism has cut, and marks that with a split factor.
+    for at, placement in sorted(enumerate(param.placements), key=lambda p: hasattr(p[1], "split_factor")):
+        if placement.is_partial():
+            raise ValueError("Muon cannot update a weight that is held as partial sums")
+        if (count := mesh.size(at)) == 1:
+            continue
+        axis = Axis(mesh.get_group(at), not placement.is_replicate(), mesh.device_type)
+        if not axis.is_sharded:
+            copies += [axis] if shares_copies else []
+        elif (dim := placement.dim % param.ndim) or not has_experts:  # type: ignore[attr-defined]
+            most = -(-shape[dim] // count)
+            sizes = tuple(max(0, min(most, shape[dim] - rank * most)) for rank in range(count))
+            shape[dim] = sizes[mesh.get_local_rank(at)]
+            shards.insert(0, axis)
+            cuts.insert(0, Cut(dim - has_experts, sizes))
+    return (*copies, *shards), tuple(cuts)
+
+
+def orthogonalize_on_owners(pieces: Sequence[Piece], axes: Sequence[Axis]) -> None:
+    """Replace each piece by its part of the result. An axis takes one collective, or two if it is sharded."""
+    if not axes or not pieces:
+        orthogonalize_each((piece.tensor, piece.treatment) for piece in pieces)
+        return
+    shares = _share_out(pieces, axes[0].ranks.size())
+    (_through_shards if axes[0].is_sharded else _through_copies)(shares, axes[0], axes[1:])
+
+
+def _share_out(pieces: Sequence[Piece], count: int) -> list[list[Piece]]:
+    """The dearest first, each to the rank that has the least so far."""
+    shares: list[list[Piece]] = [[] for _ in range(count)]
+    loads = [(0, rank) for rank in range(count)]
+    for piece in sorted(pieces, key=lambda piece: -piece.cost):
+        load, rank = loads[0]
+        shares[rank].append(piece)
+        heapq.heapreplace(loads, (load + piece.cost, rank))
+    return shares
+
+
+def _through_copies(shares: list[list[Piece]], axis: Axis, inner: Sequence[Axis]) -> None:
+    me = axis.ranks.rank()
+    orthogonalize_on_owners(shares[me], inner)
+    tensors = [[piece.tensor for piece in share] for share in shares]
+    longest = max(sum(map(Tensor.numel, share)) for share in tensors)
+    if not longest:
+        return
+    wire = tensors[0][0].new_empty(len(shares), longest, device=axis.device)
+    for view, tensor in zip(_views(wire[me], tensors[me]), tensors[me], strict=True):
+        view.copy_(tensor)
+    dist.all_gather(list(_bytes(wire)), _bytes(wire[me]).clone(), group=axis.ranks)
+    for rank, share in enumerate(tensors):
+        if rank != me:
+            _unpack(wire[rank], share)
+
+
+def _through_shards(shares: list[list[Piece]], axis: Axis, inner: Sequence[Axis]) -> None:
+    mine, tensors = shares[axis.ranks.rank()], [piece.tensor for share in shares for piece in share]
+    outer_wire = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    outer_wire = outer_wire.to(axis.device) if axis.device else outer_wire
+    wholes, shards = [], []
+    for piece in mine:
+        (dim, sizes), shape = piece.cuts[0], list(piece.tensor.shape)
+        shape[dim] = sum(sizes)
+        wholes.append(piece._replace(tensor=outer_wire.new_empty(shape), cuts=piece.cuts[1:]))
+        shards.append(wholes[-1].tensor.split(sizes, dim))
+    by_rank = [[parts[rank] for parts in shards] for rank in range(len(shares))]
+    in_order = [part for parts in by_rank for part in parts]
+    outer_sizes = [sum(piece.tensor.nbytes for piece in share) for share in shares]
+    own_sizes = [sum(part.nbytes for part in parts) for parts in by_rank]
+    own_wire = outer_wire.new_empty(sum(map(Tensor.numel, in_order)))
+
+    dist.all_to_all_single(_bytes(own_wire), _bytes(outer_wire), own_sizes, outer_sizes, group=axis.ranks)
+    _unpack(own_wire, in_order)
+    orthogonalize_on_owners(wholes, inner)
+    for view, part in zip(_views(own_wire, in_order), in_order, strict=True):
+        view.copy_(part)
+    dist.all_to_all_single(_bytes(outer_wire), _bytes(own_wire), outer_sizes, own_sizes, group=axis.ranks)
+    _unpack(outer_wire, tensors)
+
+
+def _views(wire: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    """The start of a flat buffer, as tensors of these shapes."""
+    sizes = [tensor.numel() for tensor in tensors]
+    runs = wire[: sum(sizes)].split(sizes) if sizes else ()
+    return [run.view(tensor.shape) for run, tensor in zip(runs, tensors, strict=True)]
+
+
+def _unpack(wire: Tensor, tensors: list[Tensor]) -> None:
+    for tensor, view in zip(tensors, _views(wire, tensors), strict=True):
+        tensor.copy_(view)
+
+
+def _bytes(wire: Tensor) -> Tensor:
+    """Not every back end moves bfloat16."""
+    return wire.view(torch.uint8)
