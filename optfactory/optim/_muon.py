@@ -219,22 +219,24 @@ class DecoupledMuon(ElementwiseOptimizer):
         names = group["param_names"] if is_named(group) else [""] * len(group["params"])
         from_model = _parsed(group.get(PARAM_LAYOUTS, "{}"))
         known: dict[object, tuple[bool, Treatment, int]] = {}
+        has_ranks = is_distributed() and dist.get_world_size() > 1
         for name, param in zip(names, group["params"], strict=True):
-            if param.requires_grad and is_fsdp1_shard(param):  # Also on a rank that is given no gradient.
+            if param.requires_grad and is_fsdp1_shard(param):  # Also where it has no gradient.
                 raise ValueError(f"{name or 'A parameter'}: {NO_FSDP1}")
             if not param.requires_grad or param.grad is None:
                 continue
             layout = group["layout"] or from_model.get(name)
             if (key := (param.shape, param.dtype, layout)) not in known:
                 known[key] = _read(name or "A parameter", param, layout, group)
-            yield _Weight(param, *known[key], *self._axes(param, known[key][0], group["replicas"]))
+            axes, cuts = self._axes(param, known[key][0], group["replicas"]) if has_ranks else ((), ())
+            yield _Weight(param, *known[key], axes, cuts)
 
     def _axes(
         self, param: Tensor, has_experts: bool, replicas: Replicas
     ) -> tuple[tuple[Axis, ...], tuple[Cut, ...]]:
         if is_dtensor(param):
             return mesh_axes(param, has_experts, replicas != "none")
-        if replicas == "none" or not is_distributed() or dist.get_world_size() == 1:
+        if replicas == "none":
             return (), ()
         self._ddp = self._ddp or DdpFinder()
         ranks = dist.group.WORLD if replicas == "all" else self._ddp.ranks_of(param, self)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 _OBLONG = 1.5
 """From this ratio of the sides on, two iterations on the Gram matrix take fewer products than two plain ones."""
+_LEAST_BAND, _MOST_BANDS = 256, 4
 
 
 class Iteration(NamedTuple):
@@ -38,19 +40,52 @@ def orthogonalize(stack: Tensor, iteration: Iteration, scale: float = 1.0) -> Te
         is_double = left > 1 and max(rows, columns) > _OBLONG * side
         left -= 2 if is_double else 1
         factor = 1.0 if left else scale
-        torch.bmm(*((x.mT, x) if is_tall else (x, x.mT)), out=gram)
-        torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=poly)
+        _symmetric_product(gram, *((x.mT, x) if is_tall else (x, x.mT)))
+        _symmetric_product(poly, gram, gram, gram, beta=b, alpha=c)
         if is_double:
-            torch.baddbmm(gram, poly, gram, beta=a, out=half)
-            torch.baddbmm(half, half, poly, beta=a, out=gram)
-            torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=next_poly)
+            _symmetric_product(half, poly, gram, gram, beta=a)
+            _symmetric_product(gram, half, poly, half, beta=a)
+            _symmetric_product(next_poly, gram, gram, gram, beta=b, alpha=c)
             poly.diagonal(dim1=1, dim2=2).add_(a)
-            both = torch.baddbmm(poly, next_poly, poly, beta=a * factor, alpha=factor, out=half)
-            torch.bmm(*((x, both.mT) if is_tall else (both, x)), out=spare)
+            _symmetric_product(half, next_poly, poly, poly, beta=a * factor, alpha=factor)
+            _product(spare, *((x, half.mT) if is_tall else (half, x)))
         else:
-            torch.baddbmm(x, *((x, poly) if is_tall else (poly, x)), beta=a * factor, alpha=factor, out=spare)
+            _product(spare, *((x, poly) if is_tall else (poly, x)), x, beta=a * factor, alpha=factor)
         x, spare = spare, x
     return x
+
+
+def _product(
+    out: Tensor, left: Tensor, right: Tensor, add: Tensor | None = None, beta: float = 0, alpha: float = 1
+) -> None:
+    """`out = beta * add + alpha * left @ right`, for matrices or stacks of them."""
+    if out.ndim == 3 and len(out) == 1:  # A CPU multiplies one matrix faster than a stack of one.
+        out, left, right, add = out[0], left[0], right[0], None if add is None else add[0]
+    if add is None:
+        (torch.mm if out.ndim == 2 else torch.bmm)(left, right, out=out)
+    else:
+        (torch.addmm if out.ndim == 2 else torch.baddbmm)(add, left, right, beta=beta, alpha=alpha, out=out)
+
+
+def _symmetric_product(
+    out: Tensor, left: Tensor, right: Tensor, add: Tensor | None = None, beta: float = 0, alpha: float = 1
+) -> None:
+    """The same for stacks whose results are symmetric, as those of polynomials in one Gram matrix are.
+
+    A CPU works out large ones in bands up to the diagonal and mirrors them, which saves up to 3/8 of the work.
+    """
+    side = out.shape[1]
+    bands = min(_MOST_BANDS, side // _LEAST_BAND)
+    if bands < 2 or not out.is_cpu:
+        _product(out, left, right, add, beta, alpha)
+        return
+    height = 32 * math.ceil(side / bands / 32)
+    for at, result in enumerate(out):
+        for start in range(0, side, height):
+            rows, columns = slice(start, start + height), slice(start + height)
+            added = None if add is None else add[at, rows, columns]
+            _product(result[rows, columns], left[at, rows], right[at, :, columns], added, beta, alpha)
+            result[:start, rows] = result[rows, :start].T
 
 
 def product_dtype(device: torch.device) -> torch.dtype:
