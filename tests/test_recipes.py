@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from examples import demo
-from optfactory import ConfigError, build_optimizer, current_stage, load_config, plan_optimizer, step_stats
+from optfactory import build_optimizer, current_stage, load_config, plan_optimizer, step_stats
 from optfactory._cli import main
 from optfactory.testing import assert_groups
 from tests.models import Decoder, fill_gradients, frozen_names, moved, weights
@@ -188,16 +188,28 @@ def test_lora_plus():
     assert train(model, optimizer, 2) == names("lora", model)
 
 
-def test_muon():
-    model = llama()
-    if not hasattr(torch.optim, "Muon"):
-        with pytest.raises(ConfigError, match=r"muon needs torch 2\.9"):
-            build_optimizer(model, RECIPES / "muon.yaml")
-        return
-    optimizer = build_optimizer(model, RECIPES / "muon.yaml")
-    assert train(model, optimizer, 2) == names(".", model)
+@pytest.mark.parametrize("kind", ["dense", "experts", "convolutional"])
+def test_muon(kind):
+    if kind == "dense":
+        model, batch, hidden = llama(), {}, "_proj"
+    elif kind == "experts":
+        config = transformers.MixtralConfig(
+            **SMALL, vocab_size=32, num_key_value_heads=2, num_local_experts=4
+        )
+        model, batch, hidden = transformers.MixtralForCausalLM(config), {}, "_proj"
+    else:
+        config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
+        model, hidden = transformers.ResNetForImageClassification(config), "convolution"
+        batch = {"pixel_values": torch.randn(4, 3, 32, 32), "labels": torch.tensor([0, 1, 0, 1])}
+    recipe = load_config(RECIPES / "muon.yaml")
+    recipe["param_groups"][0]["exclude"] = r"\.gate\.weight" if kind == "experts" else {"ndim": 1}
+    recipe["param_groups"][1]["role"] = ["norm", "bias"]
+    optimizer = build_optimizer(model, recipe)
+    first = model(**(batch or {"input_ids": TOKENS, "labels": TOKENS})).loss
+    assert train(model, optimizer, 5, **batch) == names(".", model)
+    assert model(**(batch or {"input_ids": TOKENS, "labels": TOKENS})).loss < first
     under_muon = {name for name, p in model.named_parameters() if "momentum_buffer" in optimizer.state[p]}
-    assert under_muon == names("_proj", model)
+    assert under_muon == names(hidden, model)
 
 
 def test_pretraining_warms_up_holds_and_decays():

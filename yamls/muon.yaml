@@ -1,14 +1,13 @@
-# Muon for the hidden matrices and AdamW for the rest, as one optimizer. Needs torch 2.9 or later.
+# Muon for hidden matrices, experts and convolutions, and AdamW for the rest, as one optimizer.
 optimizer:
-  name: adamw
+  name: decoupled_adamw         # embeddings, the head and routers
   lr: 3e-4
-  weight_decay: 0.1
+  weight_decay: 3e-5            # a share of the weight in each step: torch's 0.1 times lr
   param_groups:
   - name: hidden
     role: matrix                # never an embedding, the head or a norm
-    ndim: 2                     # torch's Muon takes no convolutions or stacked experts
-    optimizer: muon             # inherits lr and weight_decay
-    adjust_lr_fn: match_rms_adamw
+    exclude: {role: [router, no_decay]}
+    optimizer: decoupled_muon   # inherits lr and weight_decay
   - name: no_decay
-    role: [norm, bias]
+    role: no_decay
     weight_decay: 0
