@@ -16,6 +16,7 @@ from optfactory._plan.decisions import Decisions
 from optfactory._plan.timeline import Position
 from optfactory._spec.spec import Settings
 from optfactory._step.driver import Driver
+from optfactory._step.layouts import add_layouts
 from optfactory._step.run import Run
 from optfactory._step.statistics import hold_statistics
 from optfactory.optim._groups import set_trainable
@@ -36,6 +37,7 @@ def build(
         for name, settings in decisions.constructors.items()
         if any(group["optimizer"] == name for group in groups)
     }
+    add_layouts(decisions, groups)
     trainable = decisions.trainable_at_start()
     changed = [param for at, param in params.items() if param.requires_grad != (at in trainable)]
 
