@@ -23,12 +23,16 @@ setup(
         "charset-normalizer>=3.3",
     ],
     extras_require={
-        # Composer holds torch below 2.7.1, so it can never be a requirement.
-        "composer": ["composer>=0.32.1"],
-        "hf": ["transformers>=5", "accelerate>=1.1"],
+        # Composer holds torch below 2.7.1, so it can never be a requirement. It is published under two
+        # names with the same files, and this is the one that llm-foundry installs.
+        "composer": ["mosaicml>=0.32.1"],
+        "hf": ["transformers>=4.51", "accelerate>=1.1"],
         "lightning": ["lightning>=2.5"],
     },
-    entry_points={"console_scripts": ["optfactory = optfactory._cli:main"]},
+    entry_points={
+        "console_scripts": ["optfactory = optfactory._cli:main"],
+        "llmfoundry_algorithms": ["optfactory = optfactory.integrations._foundry:OptfactoryBuilder"],
+    },
     classifiers=[
         "Programming Language :: Python :: 3",
         "Topic :: Scientific/Engineering :: Artificial Intelligence",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
 from typing import Any, TypeVar
@@ -54,6 +55,21 @@ def register_optimizer(name: str) -> Callable[[OptimizerClass], OptimizerClass]:
         return cls
 
     return register
+
+
+@contextmanager
+def borrowed_names(classes: Mapping[str, Any]) -> Iterator[None]:
+    """Inside the block, the names of another library's registry hold, also against ours."""
+    before = dict(_classes)
+    _classes.update({name.lower(): cls for name, cls in classes.items() if _is_optimizer(cls)})
+    try:
+        yield
+    finally:
+        for name in map(str.lower, classes):
+            if name in before:
+                _classes[name] = before[name]
+            else:
+                _classes.pop(name, None)
 
 
 def list_optimizers() -> list[str]:

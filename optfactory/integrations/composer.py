@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
 
+from optfactory._checkpoint.planner import ForeignLoadPlanner
 from optfactory._step.api import all_stages_trainable
 from optfactory.integrations._common import switches_parameters
 
@@ -36,6 +37,8 @@ class StagedTraining(Algorithm):  # type: ignore[misc, unused-ignore]  # Compose
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         self._until_fit.close()
         if event == Event.INIT:
+            if state.fsdp_config and getattr(state.fsdp_config, "load_planner", False) is None:
+                state.fsdp_config.load_planner = ForeignLoadPlanner()
             for optimizer in state.optimizers:
                 self._has_resting_parameters = switches_parameters(optimizer)
                 self._until_fit.enter_context(all_stages_trainable(optimizer))

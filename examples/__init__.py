@@ -1,0 +1,1 @@
+"""Runnable examples. This file keeps an installed package called `examples` from hiding them."""
