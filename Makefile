@@ -1,16 +1,29 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
+SLOW_TRAINERS = foundry or deepspeed or trl or hf_fsdp
 
-.PHONY: demo test test-composer lint test-install benchmark
+.PHONY: demo test test-composer test-foundry test-deepspeed lint test-install benchmark
 
 demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
 	.venv-demo/bin/python -m examples.demo $(if $(MODEL),--model $(MODEL)) $(if $(CONFIG),--config $(CONFIG))
 
 test: .venv/ready
-	.venv/bin/python -m pytest -m "not composer" $(ARGS)
+	.venv/bin/python -m pytest -m "not (composer or $(SLOW_TRAINERS))" $(ARGS)
 
 test-composer: .venv-composer/ready
-	.venv-composer/bin/python -m pytest $(ARGS)
+	.venv-composer/bin/python -m pytest -m "not ($(SLOW_TRAINERS))" $(ARGS)
+
+# uv installs no bytecode, and without it each rank would spend half a minute on its imports.
+test-foundry test-deepspeed: export PYTHONDONTWRITEBYTECODE :=
+
+# This environment has the oldest transformers, so that adapter's tests run here too.
+test-foundry: .venv-foundry/ready
+	.venv-foundry/bin/python -m pytest -m "not hf_fsdp" \
+		$(addprefix tests/integrations/test_,foundry.py transformers.py trl.py) $(ARGS)
+
+test-deepspeed: .venv-deepspeed/ready
+	.venv-deepspeed/bin/python -m pytest -m "deepspeed or trl or hf_fsdp" \
+		$(addprefix tests/integrations/test_,deepspeed.py trl.py transformers.py accelerate.py) $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -34,6 +47,19 @@ benchmark: .venv/ready
 	$(PYTHON) -m venv .venv-composer
 	.venv-composer/bin/pip install -q -r requirements/composer.txt -e .
 	.venv-composer/bin/pip install -q --no-deps llm-foundry==0.22.0
+	touch $@
+
+# pip takes many minutes over llm-foundry's requirements. The extras show that ours install beside them.
+.venv-foundry/ready: setup.py requirements/foundry.txt
+	$(PYTHON) -m venv .venv-foundry
+	.venv-foundry/bin/pip install -q uv
+	.venv-foundry/bin/uv pip install -q -p .venv-foundry -r requirements/foundry.txt -e ".[composer,hf,lightning]"
+	touch $@
+
+.venv-deepspeed/ready: setup.py requirements/deepspeed.txt
+	$(PYTHON) -m venv .venv-deepspeed
+	.venv-deepspeed/bin/pip install -q --no-compile uv torch==2.13.0
+	DS_ACCELERATOR=cpu .venv-deepspeed/bin/uv pip install -q -p .venv-deepspeed -r requirements/deepspeed.txt -e .
 	touch $@
 
 .venv-demo/ready: setup.py

@@ -23,7 +23,7 @@ from optfactory._checkpoint.format import CHECKPOINT, USE_CARRY
 from optfactory._checkpoint.live import LiveRun, factory_of, options_of
 from optfactory._model.wrappers import clean_name, shared_prefixes
 from optfactory._problems import some
-from optfactory._torch_private import called_by_dcp, is_dcp_loading
+from optfactory._torch_private import called_by_dcp, is_dcp_loading, is_fsdp1_shard
 from optfactory.optim._groups import entries, is_named
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import local_values
@@ -77,7 +77,12 @@ def withheld_names(optimizer: Optimizer) -> Collection[str]:
     )
 
 
-def advice_on_lost_state() -> str:
+def advice_on_lost_state(param: Tensor) -> str:
+    if is_fsdp1_shard(param) and not called_by_dcp():
+        return (
+            "FSDP1's sharded state is read into a template, and a new optimizer's is empty. Accelerate loads "
+            "SHARDED_STATE_DICT that way, so save with FULL_STATE_DICT, or use FSDP2."
+        )
     if not called_by_dcp():
         return "The checkpoint is incomplete."
     return (

@@ -172,7 +172,9 @@ class StateMatcher:
         if not param.state:
             # A rank that holds nothing of a parameter is given no state for it.
             if param.is_lost and self._run.is_trained(entry.name, entry.param) and entry.param.numel():
-                raise CHECKPOINT.error(f"the state of {entry.name} is missing.", dcp.advice_on_lost_state())
+                raise CHECKPOINT.error(
+                    f"the state of {entry.name} is missing.", dcp.advice_on_lost_state(entry.param)
+                )
         elif param.record:
             if missing := param.record.missing_keys(param.state):
                 self._refuse_keys(entry, f"lacks {', '.join(missing)}")

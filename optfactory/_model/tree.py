@@ -124,7 +124,7 @@ class Tree:
         if self._unsharded and id(param) in self._unsharded:
             return self._unsharded[id(param)]
         if not issubclass(type(param), UninitializedParameter):
-            return param.shape
+            return getattr(param, "ds_shape", param.shape)  # DeepSpeed's ZeRO-3 leaves the tensor empty.
         self.lazy_ndims[id(param)] = _lazy_ndim(module, name)
         return (0,)
 

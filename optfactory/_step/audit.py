@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from optfactory._checkpoint.schedulers import realign_schedulers
 from optfactory._model.inventory import named_parameters
 from optfactory._problems import printable, some
 from optfactory._step.control import Control, Step
 from optfactory._step.ddp import check_ddp
+from optfactory._step.deepspeed import check_deepspeed
 from optfactory._step.run import Run
 from optfactory._torch_private import refresh_fsdp2
 from optfactory.optim._batch import PLAIN
@@ -27,6 +29,7 @@ class ModelAudit(Control):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._most_trainable = -1
+        self._is_first_look = True
 
     def is_due(self) -> bool:
         steps = self.run.steps_on_these_flags
@@ -34,6 +37,12 @@ class ModelAudit(Control):
 
     def before(self, step: Step) -> None:
         run, optimizer, steps = self.run, step.optimizer, self.run.steps_on_these_flags
+        if self._is_first_look:
+            check_deepspeed(optimizer, run)
+            # DeepSpeed's ZeRO shows a step only one of the groups.
+            if not run.is_new and len(optimizer.param_groups) >= len(run.planned_options):
+                realign_schedulers(optimizer)
+            self._is_first_look = False
         if steps == 0:
             run.refresh_names(optimizer)
         if run.stages and not all(map(is_named, optimizer.param_groups)):

@@ -9,10 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from optfactory._api import Config
-from optfactory._problems import warn
+from optfactory._api import Config, plan_optimizer
+from optfactory._model.inventory import named_parameters
+from optfactory._problems import Place, warn
 from optfactory._step.api import all_stages_trainable
-from optfactory.integrations._common import build_afresh, switches_parameters
+from optfactory.integrations import _deepspeed
+from optfactory.integrations._common import build_afresh, is_ours, switches_parameters
 
 __all__ = ["configure_optimizer"]
 
@@ -32,7 +34,8 @@ def configure_optimizer(trainer: Trainer, cfg: Config) -> None:
 
     The schedule and the gradient clipping still come from its `TrainingArguments`.
     """
-    if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:
+    has_builder = trainer.optimizer_cls_and_kwargs is not None or "create_optimizer" in vars(trainer)
+    if trainer.optimizer is not None or has_builder:
         raise ValueError("This Trainer already has an optimizer, or a class to make one from.")
     args, fields = trainer.args, trainer.args.__dataclass_fields__
     if ignored := [
@@ -41,32 +44,77 @@ def configure_optimizer(trainer: Trainer, cfg: Config) -> None:
         warn(
             f"The optimizer comes from its config, so these TrainingArguments are ignored: {', '.join(ignored)}."
         )
-    adapter = _Adapter(cfg, trainer.accelerator)
-    # The Trainer takes anything but an Optimizer class for a factory's class: it calls factory()(model).
-    factory_class: Any = lambda: adapter.build  # noqa: E731
-    trainer.optimizer_cls_and_kwargs = factory_class, {}
+    if config := _deepspeed_config(trainer):
+        _deepspeed.adapt_config(config)
+    if trainer.is_fsdp_enabled:
+        _refuse_flat_parameters(trainer, cfg)
+    adapter = _Adapter(trainer, cfg)
+    vars(trainer)["create_optimizer"] = adapter.create_optimizer
     # It goes first, so that the callbacks that report the logs find the rates in them.
     trainer.callback_handler.callbacks.insert(0, adapter)
 
 
+def _refuse_flat_parameters(trainer: Trainer, cfg: Config) -> None:
+    """FSDP1 may join each unit's parameters into one before the build, so this plans while they are apart."""
+    plugin = trainer.accelerator.state.fsdp_plugin
+    if getattr(plugin, "fsdp_version", 1) != 1 or plugin.use_orig_params:
+        return
+    plan = plan_optimizer(trainer.model, cfg)
+    params = named_parameters(trainer.model)
+    changes_flags = any(params[name].requires_grad for name in plan.frozen) or not all(
+        params[name].requires_grad for name in plan.trainable
+    )
+    if changes_flags or [group.name for group in plan.groups] != ["default"] or plan.stages:
+        raise Place("use_orig_params").error(
+            "without it FSDP1 joins each unit's weights into flat parameters, which rules, freezing and stages "
+            "cannot tell apart.",
+            "Set use_orig_params: true in the FSDP config, or use FSDP2.",
+        )
+
+
+def _deepspeed_config(trainer: Trainer) -> dict[str, Any]:
+    return trainer.accelerator.state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else {}
+
+
 class _Adapter(TrainerCallback):
-    def __init__(self, cfg: Config, accelerator: Any) -> None:
+    def __init__(self, trainer: Trainer, cfg: Config) -> None:
+        self._trainer = trainer
         self._cfg = cfg
-        self._accelerator = accelerator
         self._until_training = ExitStack()
         self._rates: dict[str, float] = {}
 
-    def build(self, model: nn.Module) -> Optimizer:
+    def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         """Between this call and the start of training, the Trainer wraps the model and loads a checkpoint."""
-        self._until_training.close()
+        trainer: Any = self._trainer
+        if trainer.optimizer is None:
+            self._until_training.close()
+            optimizer = self._build(trainer.model if model is None else model)
+            if switches_parameters(optimizer):
+                # Version 4 makes Accelerate's handler from this argument later, and version 5 has made it.
+                trainer.args.ddp_find_unused_parameters = True
+                if handler := trainer.accelerator.ddp_handler:
+                    handler.find_unused_parameters = True
+            self._until_training.enter_context(all_stages_trainable(optimizer))
+            trainer.optimizer = optimizer
+        return Trainer.create_optimizer(trainer)  # With an optimizer in place, it only adds wrappers.
+
+    def _build(self, model: nn.Module) -> Optimizer:
         optimizer = build_afresh(model, self._cfg)
-        if switches_parameters(optimizer):
-            self._accelerator.ddp_handler.find_unused_parameters = True
-        self._until_training.enter_context(all_stages_trainable(optimizer))
+        if config := _deepspeed_config(self._trainer):
+            _deepspeed.adapt_optimizer(optimizer, config)
         return optimizer
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._until_training.close()
+        inner: Any = self._trainer.optimizer
+        while not is_ours(inner) and hasattr(inner, "optimizer"):  # DeepSpeed's wrappers are no Optimizers.
+            inner = inner.optimizer
+        if not is_ours(inner):
+            raise Place("configure_optimizer").error(
+                f"the Trainer is about to step a {type(inner).__name__} that optfactory did not build.",
+                "Something has replaced the optimizer: a subclass that does not call create_optimizer, or DeepSpeed, "
+                "which makes its own for adagrad and under reflow. Take that away, or choose another algorithm.",
+            )
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """The scheduler has not moved on yet, so these are the rates that the step used."""

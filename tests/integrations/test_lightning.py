@@ -4,8 +4,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import BackboneFinetuning
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
+from torch.distributed.fsdp import fully_shard
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from examples.staged_task import CONFIG, STEPS, new_model
@@ -108,6 +109,34 @@ def test_under_ddp_it_equals_one_process_and_resumes(tmp_path):
     torch.testing.assert_close(first["resumed"], first["staged"], rtol=0, atol=0)
     assert_close([first["staged"], first["again"]], [plain_loop(cosine)] * 2)
     assert_close(first["swapped"], plain_loop(cosine, model=Swapping().model, cfg=SWAP))
+
+
+class Sharded(Model):
+    def configure_model(self):
+        self.double()  # In float32, torch 2.7 on gloo sums the gradients and does not average.
+        for module in (*self.model.layers, self.model):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+def under_fsdp2(folder):
+    as_launched()
+
+    def fit(is_distributed, name, **options):
+        strategy = ModelParallelStrategy(2, 1, save_distributed_checkpoint=is_distributed)
+        strategy.cluster_environment, model = LightningEnvironment(), Sharded()
+        new_trainer(folder / name, strategy=strategy, devices=2).fit(model, **options)
+        return weights_of(model)
+
+    return [
+        (fit(is_distributed, name), fit(is_distributed, "resumed", ckpt_path=folder / name / "step=5.ckpt"))
+        for is_distributed, name in [(True, "sharded"), (False, "whole")]
+    ]
+
+
+def test_under_its_fsdp2_strategy_it_equals_one_process_and_resumes_from_both_formats(tmp_path):
+    for unbroken, resumed in run_on_ranks(under_fsdp2, tmp_path)[0]:
+        assert_close(unbroken, plain_loop(cosine, new_model().double()))
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
 class Plain(Model):

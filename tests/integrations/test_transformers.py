@@ -1,5 +1,10 @@
+import gc
+import weakref
+
 import pytest
 import torch
+from accelerate import FullyShardedDataParallelPlugin
+from torch.utils.data import SequentialSampler
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -11,14 +16,29 @@ from transformers import (
 
 from examples.staged_task import BATCH, CONFIG, CUT, STEPS, rows
 from examples.train_transformers import Model, main, new_trainer
-from optfactory import ConfigWarning, current_stage
+from optfactory import ConfigError, ConfigWarning, current_stage
 from optfactory.integrations.transformers import configure_optimizer
-from tests.integrations.trainers import as_launched, assert_close, plain_loop, weights_of
+from tests.integrations.trainers import (
+    accelerate_with_fsdp,
+    as_launched,
+    assert_close,
+    plain_loop,
+    weights_of,
+)
 from tests.models import frozen_names, moved, weights
 from tests.ranks import run_on_ranks
 
-# The plain loop neither shuffles nor clips.
-PLAIN = {"train_sampling_strategy": "sequential", "max_grad_norm": 0}
+PLAIN = {"max_grad_norm": 0}
+
+
+def in_order(trainer, *args):
+    return SequentialSampler(trainer.train_dataset)
+
+
+@pytest.fixture(autouse=True)
+def no_shuffling(monkeypatch):
+    """The plain loop neither shuffles nor clips. Version 4 has no argument for the first."""
+    monkeypatch.setattr(Trainer, "_get_train_sampler", in_order)
 
 
 def linear(optimizer):
@@ -69,6 +89,14 @@ def test_a_trainer_that_has_an_optimizer_is_refused(tmp_path):
         configure_optimizer(new_trainer(Model(), tmp_path), CONFIG)
 
 
+def test_an_optimizer_that_takes_the_place_of_ours_is_refused(tmp_path):
+    trainer = new_trainer(Model(), tmp_path)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+    with pytest.raises(ConfigError, match="about to step a SGD that optfactory did not build"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
 def test_a_new_trainer_resumes_with_the_model_that_the_last_left_in_a_stage(tmp_path):
     class Stop(TrainerCallback):
         def on_save(self, args, state, control, **kwargs):
@@ -109,6 +137,7 @@ def test_a_pretrained_model_with_tied_weights_and_model_init(tmp_path):
 
 def under_ddp(folder):
     as_launched()
+    Trainer._get_train_sampler = in_order
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
     options["ddp_find_unused_parameters"] = False  # What the Trainer picks with activation checkpointing.
     trainer = new_trainer(Model(), folder, **PLAIN | options)
@@ -121,3 +150,47 @@ def test_under_ddp_it_equals_one_process_and_resumes(tmp_path):
     (unbroken, resumed), other_rank = run_on_ranks(under_ddp, tmp_path)
     torch.testing.assert_close([resumed, *other_rank], [unbroken] * 3, rtol=0, atol=0)
     assert_close(unbroken, plain_loop(linear))
+
+
+def under_fsdp(folder):
+    as_launched()
+    Trainer._get_train_sampler = in_order
+
+    def sharded_trainer(cfg=CONFIG, **settings):
+        plugin = FullyShardedDataParallelPlugin(
+            auto_wrap_policy="transformer_based_wrap", transformer_cls_names_to_wrap=["Block"], **settings
+        )
+        options = {"per_device_train_batch_size": BATCH // 2, "max_steps": STEPS, "save_steps": CUT}
+        args = TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", **PLAIN | options)
+        # In float32, torch 2.7 on gloo sums the gradients and does not average.
+        model, data = Model().double(), [{"input_ids": row} for row in rows()]
+        with accelerate_with_fsdp(plugin):
+            trainer = Trainer(model, args, train_dataset=data)
+        configure_optimizer(trainer, cfg)
+        return trainer
+
+    trainer = sharded_trainer(fsdp_version=2)
+    unsharded = [weakref.ref(param) for param in trainer.model.parameters()]
+    trainer.train()
+    gc.collect()
+    assert [param() for param in unsharded] == [None] * len(unsharded)
+    resumed = sharded_trainer(fsdp_version=2)
+    resumed.train(str(folder / f"checkpoint-{CUT}"))
+    found = weights_of(trainer.model), weights_of(resumed.model)
+
+    by_ndim = {"name": "adamw", "param_groups": [{"ndim": 1, "weight_decay": 0}]}
+    for cfg in (by_ndim, {"name": "adamw", "disable_grad": "bias"}, CONFIG):
+        with pytest.raises(ConfigError, match=r"(?s)flat parameters.*Set use_orig_params"):
+            sharded_trainer(cfg, use_orig_params=False).train()
+    flat = sharded_trainer({"name": "sgd", "lr": 0.1}, use_orig_params=False)
+    flat.train()
+    with type(flat.model).summon_full_params(flat.model):
+        return *found, [param.detach().clone() for param in flat.model.parameters()]
+
+
+@pytest.mark.hf_fsdp
+def test_under_fsdp_it_equals_one_process_resumes_and_frees_the_unsharded_weights(tmp_path):
+    (unbroken, resumed, flat), _ = run_on_ranks(under_fsdp, tmp_path)
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    assert_close(unbroken, plain_loop(linear, Model().model.double()))
+    assert_close(flat, plain_loop(linear, Model().model.double(), {"name": "sgd", "lr": 0.1}))

@@ -1,6 +1,8 @@
 """What the trainers' tests share: the plain loop that each must equal."""
 
 import os
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -39,3 +41,18 @@ def as_launched():
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, NODE_RANK="0")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # Unused: the process group is ready.
+
+
+@contextmanager
+def accelerate_with_fsdp(plugin):
+    """An `Accelerator` made in this block shards on CPU ranks. By itself Accelerate does so only on GPUs."""
+    from accelerate import Accelerator, DistributedType, PartialState
+
+    def init(self, *args, **kwargs):
+        own_init(self, *args, **kwargs)
+        self.state.distributed_type, self.state.fsdp_plugin = DistributedType.FSDP, plugin
+        PartialState().device = self.state.device = torch.device("cpu")  # FSDP1 refuses "cpu:0".
+
+    own_init = Accelerator.__init__
+    with mock.patch.object(Accelerator, "__init__", init):
+        yield
