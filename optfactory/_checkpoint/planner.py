@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
-from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan
+from typing import Any
 
-from optfactory._checkpoint.format import OUR_KEYS
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, TensorStorageMetadata
+
+from optfactory._checkpoint.format import HAS_STATE
 
 
 class ForeignLoadPlanner(DefaultLoadPlanner):
-    """Does not ask a checkpoint for the keys that only we add to a group, if it has none of them.
-
-    The default planner raises on any key that the template has and the checkpoint lacks.
-    """
+    """Fits our optimizer's template to such a checkpoint. The default planner raises where the two differ."""
 
     def create_local_plan(self) -> LoadPlan:
         assert self.metadata
-        ours = [
-            key
-            for key, path in self.mappings.items()
-            if len(path) > 2 and path[-3] == "param_groups" and path[-1] in OUR_KEYS and path[-1] != "params"
-        ]
         saved = self.metadata.state_dict_metadata
-        # llm-foundry carries a rule's `name` along.
-        if not any(key in saved for key in ours if self.mappings[key][-1] != "name"):
-            for key in ours:
-                if key not in saved:
-                    del self.state_dict[key]
-                    *parents, last = self.mappings[key]
-                    group = self.original_state_dict
-                    for parent in parents:
-                        group = group[parent]  # type: ignore[index]
-                    del group[last]  # type: ignore[arg-type]
+        in_groups = self._under("param_groups")
+        if not any(self.mappings[key][-1] == HAS_STATE for key in in_groups if key in saved):
+            # The optimizer's own load then fills in what only we have, and refuses a lack of anything else.
+            for key in in_groups:
+                if key not in saved and self.mappings[key][-1] != "params":
+                    del self.state_dict[key], self._holder(key)[self.mappings[key][-1]]
+            # Others count their steps in a tensor.
+            for key in self._under("state"):
+                found = saved.get(key)
+                if isinstance(self.state_dict[key], int) and isinstance(found, TensorStorageMetadata):
+                    count = torch.zeros(found.size, dtype=found.properties.dtype)
+                    self.state_dict[key] = self._holder(key)[self.mappings[key][-1]] = count
         return super().create_local_plan()
+
+    def _under(self, section: str) -> list[str]:
+        """The flat keys of the values in one half of an optimizer's state dict."""
+        return [key for key, path in self.mappings.items() if len(path) > 3 and path[-3] == section]
+
+    def _holder(self, key: str) -> Any:
+        holder: Any = self.original_state_dict
+        for parent in self.mappings[key][:-1]:
+            holder = holder[parent]
+        return holder

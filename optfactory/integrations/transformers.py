@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,6 +15,8 @@ from optfactory._api import Config, plan_optimizer
 from optfactory._model.inventory import named_parameters
 from optfactory._problems import Place, warn
 from optfactory._step.api import all_stages_trainable
+from optfactory._step.driver import driven
+from optfactory._step.run import Run
 from optfactory.integrations import _deepspeed
 from optfactory.integrations._common import build_afresh, is_ours, switches_parameters
 
@@ -50,6 +54,7 @@ def configure_optimizer(trainer: Trainer, cfg: Config) -> None:
         _refuse_flat_parameters(trainer, cfg)
     adapter = _Adapter(trainer, cfg)
     vars(trainer)["create_optimizer"] = adapter.create_optimizer
+    vars(trainer)["compute_loss"] = adapter.holding_frozen(trainer.compute_loss)
     # It goes first, so that the callbacks that report the logs find the rates in them.
     trainer.callback_handler.callbacks.insert(0, adapter)
 
@@ -82,6 +87,8 @@ class _Adapter(TrainerCallback):
         self._cfg = cfg
         self._until_training = ExitStack()
         self._rates: dict[str, float] = {}
+        self._held: tuple[Run, dict[str, nn.Parameter]] | None = None
+        """While a PEFT model trains: the run, and the model's parameters by name."""
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         """Between this call and the start of training, the Trainer wraps the model and loads a checkpoint."""
@@ -104,6 +111,28 @@ class _Adapter(TrainerCallback):
             _deepspeed.adapt_optimizer(optimizer, config)
         return optimizer
 
+    def holding_frozen(self, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
+        """TRL's reference pass switches a PEFT model's adapters off and on, which unfreezes all of them."""
+
+        @functools.wraps(compute_loss)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self._refreeze()
+            loss = compute_loss(*args, **kwargs)
+            self._refreeze()  # Activation checkpointing needs the flags that the forward pass had.
+            return loss
+
+        return wrapper
+
+    def _refreeze(self) -> None:
+        if self._held:
+            run, params = self._held
+            for name in run.never_trained | run.resting():
+                if (param := params.get(name)) is not None and param.requires_grad:
+                    param.requires_grad = False
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._held = None
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self._until_training.close()
         inner: Any = self._trainer.optimizer
@@ -115,6 +144,9 @@ class _Adapter(TrainerCallback):
                 "Something has replaced the optimizer: a subclass that does not call create_optimizer, or DeepSpeed, "
                 "which makes its own for adagrad and under reflow. Take that away, or choose another algorithm.",
             )
+        run = driven(inner)[1].run
+        if run.model is not None and hasattr(run.model, "peft_config"):
+            self._held = run, named_parameters(run.model)
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         """The scheduler has not moved on yet, so these are the rates that the step used."""

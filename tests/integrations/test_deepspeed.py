@@ -120,7 +120,7 @@ def test_bare_it_equals_the_plain_loop_and_resumes_or_refuses(tmp_path):
 
 
 def trainer_for(cfg, config, folder):
-    from accelerate.state import AcceleratorState
+    from accelerate.state import AcceleratorState, PartialState
     from transformers import Trainer, TrainingArguments
 
     from examples.train_transformers import Model
@@ -130,6 +130,10 @@ def trainer_for(cfg, config, folder):
     options = {"per_device_train_batch_size": BATCH // 2, "max_steps": STEPS, "save_steps": CUT}
     options |= {"train_sampling_strategy": "sequential", "max_grad_norm": 0, "ddp_backend": "gloo"}
     args = TrainingArguments(str(folder), deepspeed=config, disable_tqdm=True, **options)
+    # With DeepSpeed and no GPU, Accelerate takes each rank for the only one.
+    vars(PartialState()).update(
+        num_processes=2, process_index=dist.get_rank(), local_process_index=dist.get_rank()
+    )
     trainer = Trainer(Model(), args, train_dataset=[{"input_ids": row} for row in rows()])
     configure_optimizer(trainer, cfg)
     return trainer

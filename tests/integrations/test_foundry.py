@@ -213,8 +213,8 @@ def sharded(data, folder):
     fsdp = {"state_dict_type": "sharded", "mixed_precision": "FULL", "sync_module_states": False}
     options = {"fsdp_config": fsdp, "saved": f"ep0-ba{CUT}", "save_filename": "rank{rank}.pt"}
     # Each of the tokenizer's 100,000 entries would be saved as an item of its own, which takes a minute.
-    no_tokenizer = mock.patch("composer.models.HuggingFaceModel.get_metadata", lambda self: {})
-    with mock.patch("torch.cuda.current_device", lambda: torch.device("cpu")), no_tokenizer:
+    no_tokenizer = mock.patch("composer.models.HuggingFaceModel.get_metadata", return_value={})
+    with mock.patch("torch.cuda.current_device", return_value=torch.device("cpu")), no_tokenizer:
         assert_equals_stock_and_resumes_it(data, folder, ADAMW, **options)
         return assert_stages_resume(data, folder, **options).losses
 

@@ -183,6 +183,7 @@ def under_fsdp(folder):
         with pytest.raises(ConfigError, match=r"(?s)flat parameters.*Set use_orig_params"):
             sharded_trainer(cfg, use_orig_params=False).train()
     flat = sharded_trainer({"name": "sgd", "lr": 0.1}, use_orig_params=False)
+    flat.args.save_strategy = "no"  # On a CPU, FSDP1 cannot gather a state dict.
     flat.train()
     with type(flat.model).summon_full_params(flat.model):
         return *found, [param.detach().clone() for param in flat.model.parameters()]

@@ -50,8 +50,9 @@ def accelerate_with_fsdp(plugin):
 
     def init(self, *args, **kwargs):
         own_init(self, *args, **kwargs)
-        self.state.distributed_type, self.state.fsdp_plugin = DistributedType.FSDP, plugin
-        PartialState().device = self.state.device = torch.device("cpu")  # FSDP1 refuses "cpu:0".
+        self.state.fsdp_plugin = plugin
+        for state in (PartialState(), self.state):
+            state.distributed_type, state.device = DistributedType.FSDP, torch.device("cpu")
 
     own_init = Accelerator.__init__
     with mock.patch.object(Accelerator, "__init__", init):
