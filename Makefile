@@ -1,8 +1,9 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
+PYTHON310 ?= python3.10
 SLOW_TRAINERS = foundry or deepspeed or trl or hf_fsdp
 
-.PHONY: demo test test-composer test-foundry test-deepspeed lint test-install benchmark
+.PHONY: demo test test-composer test-foundry test-deepspeed test-oldest test-newest lint test-install benchmark
 
 demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
 	.venv-demo/bin/python -m examples.demo $(if $(MODEL),--model $(MODEL)) $(if $(CONFIG),--config $(CONFIG))
@@ -14,7 +15,7 @@ test-composer: .venv-composer/ready
 	.venv-composer/bin/python -m pytest -m "not ($(SLOW_TRAINERS))" $(ARGS)
 
 # uv installs no bytecode, and without it each rank would spend half a minute on its imports.
-test-foundry test-deepspeed: export PYTHONDONTWRITEBYTECODE :=
+test-foundry test-deepspeed test-oldest test-newest: export PYTHONDONTWRITEBYTECODE :=
 
 # This environment has the oldest transformers, so that adapter's tests run here too.
 test-foundry: .venv-foundry/ready
@@ -24,6 +25,10 @@ test-foundry: .venv-foundry/ready
 test-deepspeed: .venv-deepspeed/ready
 	.venv-deepspeed/bin/python -m pytest -m "deepspeed or trl or hf_fsdp" \
 		$(addprefix tests/integrations/test_,deepspeed.py trl.py transformers.py accelerate.py) $(ARGS)
+
+# The two ends of the ranges in setup.py. Each downloads a CUDA build of torch, so CI leaves them out.
+test-oldest test-newest: test-%: .venv-%/ready
+	.venv-$*/bin/python -m pytest -m "not (composer or $(SLOW_TRAINERS))" $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -60,6 +65,18 @@ benchmark: .venv/ready
 	$(PYTHON) -m venv .venv-deepspeed
 	.venv-deepspeed/bin/pip install -q --no-compile uv torch==2.13.0
 	DS_ACCELERATOR=cpu .venv-deepspeed/bin/uv pip install -q -p .venv-deepspeed -r requirements/deepspeed.txt -e .
+	touch $@
+
+.venv-oldest/ready: setup.py requirements/oldest.txt
+	$(PYTHON310) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q uv
+	.venv-oldest/bin/uv pip install -q -p .venv-oldest -r requirements/oldest.txt -e .
+	touch $@
+
+.venv-newest/ready: setup.py requirements/common.txt
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q uv
+	.venv-newest/bin/uv pip install -q -p .venv-newest -r requirements/common.txt torchao -e .
 	touch $@
 
 .venv-demo/ready: setup.py

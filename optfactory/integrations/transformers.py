@@ -59,7 +59,7 @@ def configure_optimizer(trainer: Trainer, cfg: Config) -> None:
     trainer.callback_handler.callbacks.insert(0, adapter)
 
 
-def _refuse_flat_parameters(trainer: Trainer, cfg: Config) -> None:
+def _refuse_flat_parameters(trainer: Any, cfg: Config) -> None:
     """FSDP1 may join each unit's parameters into one before the build, so this plans while they are apart."""
     plugin = trainer.accelerator.state.fsdp_plugin
     if getattr(plugin, "fsdp_version", 1) != 1 or plugin.use_orig_params:

@@ -162,8 +162,7 @@ def under_fsdp(folder):
         )
         options = {"per_device_train_batch_size": BATCH // 2, "max_steps": STEPS, "save_steps": CUT}
         args = TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", **PLAIN | options)
-        # In float32, torch 2.7 on gloo sums the gradients and does not average.
-        model, data = Model().double(), [{"input_ids": row} for row in rows()]
+        model, data = Model(), [{"input_ids": row} for row in rows()]
         with accelerate_with_fsdp(plugin):
             trainer = Trainer(model, args, train_dataset=data)
         configure_optimizer(trainer, cfg)
@@ -193,5 +192,5 @@ def under_fsdp(folder):
 def test_under_fsdp_it_equals_one_process_resumes_and_frees_the_unsharded_weights(tmp_path):
     (unbroken, resumed, flat), _ = run_on_ranks(under_fsdp, tmp_path)
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
-    assert_close(unbroken, plain_loop(linear, Model().model.double()))
-    assert_close(flat, plain_loop(linear, Model().model.double(), {"name": "sgd", "lr": 0.1}))
+    assert_close(unbroken, plain_loop(linear))
+    assert_close(flat, plain_loop(linear, cfg={"name": "sgd", "lr": 0.1}))
