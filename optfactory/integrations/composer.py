@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from composer.core import Algorithm, Event, State
 from composer.loggers import Logger
+from composer.utils import FSDPConfig
 
 from optfactory._checkpoint.planner import ForeignLoadPlanner
 from optfactory._step.api import all_stages_trainable
@@ -37,7 +38,8 @@ class StagedTraining(Algorithm):  # type: ignore[misc, unused-ignore]  # Compose
     def apply(self, event: Event, state: State, logger: Logger) -> None:
         self._until_fit.close()
         if event == Event.INIT:
-            if state.fsdp_config and getattr(state.fsdp_config, "load_planner", False) is None:
+            # FSDP2's config takes no planner, and llm-foundry never saved under it.
+            if isinstance(state.fsdp_config, FSDPConfig) and state.fsdp_config.load_planner is None:
                 state.fsdp_config.load_planner = ForeignLoadPlanner()
             for optimizer in state.optimizers:
                 self._has_resting_parameters = switches_parameters(optimizer)

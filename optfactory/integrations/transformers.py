@@ -19,6 +19,7 @@ from optfactory._step.driver import driven
 from optfactory._step.run import Run
 from optfactory.integrations import _deepspeed
 from optfactory.integrations._common import build_afresh, is_ours, switches_parameters
+from optfactory.integrations._flat import check_flat_parameters
 
 __all__ = ["configure_optimizer"]
 
@@ -50,8 +51,6 @@ def configure_optimizer(trainer: Trainer, cfg: Config) -> None:
         )
     if config := _deepspeed_config(trainer):
         _deepspeed.adapt_config(config)
-    if trainer.is_fsdp_enabled:
-        _refuse_flat_parameters(trainer, cfg)
     adapter = _Adapter(trainer, cfg)
     vars(trainer)["create_optimizer"] = adapter.create_optimizer
     vars(trainer)["compute_loss"] = adapter.holding_frozen(trainer.compute_loss)
@@ -59,22 +58,9 @@ def configure_optimizer(trainer: Trainer, cfg: Config) -> None:
     trainer.callback_handler.callbacks.insert(0, adapter)
 
 
-def _refuse_flat_parameters(trainer: Any, cfg: Config) -> None:
-    """FSDP1 may join each unit's parameters into one before the build, so this plans while they are apart."""
-    plugin = trainer.accelerator.state.fsdp_plugin
-    if getattr(plugin, "fsdp_version", 1) != 1 or plugin.use_orig_params:
-        return
-    plan = plan_optimizer(trainer.model, cfg)
-    params = named_parameters(trainer.model)
-    changes_flags = any(params[name].requires_grad for name in plan.frozen) or not all(
-        params[name].requires_grad for name in plan.trainable
-    )
-    if changes_flags or [group.name for group in plan.groups] != ["default"] or plan.stages:
-        raise Place("use_orig_params").error(
-            "without it FSDP1 joins each unit's weights into flat parameters, which rules, freezing and stages "
-            "cannot tell apart.",
-            "Set use_orig_params: true in the FSDP config, or use FSDP2.",
-        )
+def _flattens_parameters(trainer: Trainer) -> bool:
+    plugin = trainer.accelerator.state.fsdp_plugin if trainer.is_fsdp_enabled else None
+    return plugin is not None and getattr(plugin, "fsdp_version", 1) == 1 and not plugin.use_orig_params
 
 
 def _deepspeed_config(trainer: Trainer) -> dict[str, Any]:
@@ -85,6 +71,8 @@ class _Adapter(TrainerCallback):
     def __init__(self, trainer: Trainer, cfg: Config) -> None:
         self._trainer = trainer
         self._cfg = cfg
+        model: Any = trainer.model
+        self._plan_before_flattening = plan_optimizer(model, cfg) if _flattens_parameters(trainer) else None
         self._until_training = ExitStack()
         self._rates: dict[str, float] = {}
         self._held: tuple[Run, dict[str, nn.Parameter]] | None = None
@@ -106,6 +94,8 @@ class _Adapter(TrainerCallback):
         return Trainer.create_optimizer(trainer)  # With an optimizer in place, it only adds wrappers.
 
     def _build(self, model: nn.Module) -> Optimizer:
+        if self._plan_before_flattening:
+            check_flat_parameters(self._plan_before_flattening, model, self._cfg)
         optimizer = build_afresh(model, self._cfg)
         if config := _deepspeed_config(self._trainer):
             _deepspeed.adapt_optimizer(optimizer, config)

@@ -18,6 +18,16 @@ from tests.integrations.trainers import (
 from tests.ranks import run_on_ranks
 
 
+def constant(optimizer):
+    return ConstantLR(optimizer, 1)
+
+
+def test_the_example_equals_the_plain_loop_and_resumes(tmp_path):
+    unbroken, resumed = weights_of(train(tmp_path)), weights_of(train(tmp_path, resume=True))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    assert_close(unbroken, plain_loop(constant))
+
+
 def on_two_ranks(folder):
     as_launched()
     os.environ["ACCELERATE_USE_CPU"] = "true"
@@ -42,7 +52,7 @@ def on_two_ranks(folder):
 
 
 @pytest.mark.hf_fsdp
-def test_the_example_equals_one_process_and_resumes_and_fsdp1s_empty_template_is_named(tmp_path):
+def test_on_two_ranks_it_does_too_and_fsdp1s_empty_template_is_named(tmp_path):
     (unbroken, resumed), other_rank = run_on_ranks(on_two_ranks, tmp_path)
     torch.testing.assert_close([resumed, *other_rank], [unbroken] * 3, rtol=0, atol=0)
-    assert_close(unbroken, plain_loop(lambda optimizer: ConstantLR(optimizer, 1)))
+    assert_close(unbroken, plain_loop(constant))

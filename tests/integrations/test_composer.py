@@ -187,3 +187,23 @@ def test_on_two_ranks_it_equals_one_process_and_resumes_on_two_or_one(tmp_path):
     assert_close(
         fit(new_trainer(tmp_path / "alone", load_path=str(tmp_path / "first" / f"{CUT}.pt"))), unbroken
     )
+
+
+def under_fsdp2(folder):
+    from composer.utils.parallelism import FSDP2Config, ParallelismConfig
+
+    from examples.train_composer import new_trainer
+
+    def sharded(name, **options):
+        config = ParallelismConfig(fsdp2=FSDP2Config(device_mesh=init_device_mesh("cpu", (2,))))
+        return fit(new_trainer(folder / name, parallelism_config=config, **options))
+
+    as_launched()
+    return sharded("first"), sharded("second", load_path=str(folder / "first" / f"ep0-ba{CUT}"))
+
+
+def test_under_fsdp2_it_equals_one_process_and_resumes(tmp_path):
+    (unbroken, resumed), _ = run_on_ranks(under_fsdp2, tmp_path)
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+    # On gloo, torch 2.7 sums the two ranks' gradients and does not average. To Adam that is half the eps.
+    assert_close(unbroken, plain_loop(warm_cosine, cfg=load_config(CONFIG, overrides=["eps=5e-7"])))

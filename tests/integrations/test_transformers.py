@@ -152,6 +152,9 @@ def test_under_ddp_it_equals_one_process_and_resumes(tmp_path):
     assert_close(unbroken, plain_loop(linear))
 
 
+BY_UNIT = {"name": "sgd", "lr": 0.1, "param_groups": [{"modules": "layers.0", "lr_scale": 0.5}]}
+
+
 def under_fsdp(folder):
     as_launched()
     Trainer._get_train_sampler = in_order
@@ -181,7 +184,7 @@ def under_fsdp(folder):
     for cfg in (by_ndim, {"name": "adamw", "disable_grad": "bias"}, CONFIG):
         with pytest.raises(ConfigError, match=r"(?s)flat parameters.*Set use_orig_params"):
             sharded_trainer(cfg, use_orig_params=False).train()
-    flat = sharded_trainer({"name": "sgd", "lr": 0.1}, use_orig_params=False)
+    flat = sharded_trainer(BY_UNIT, use_orig_params=False)
     flat.args.save_strategy = "no"  # On a CPU, FSDP1 cannot gather a state dict.
     flat.train()
     with type(flat.model).summon_full_params(flat.model):
@@ -193,4 +196,4 @@ def test_under_fsdp_it_equals_one_process_resumes_and_frees_the_unsharded_weight
     (unbroken, resumed, flat), _ = run_on_ranks(under_fsdp, tmp_path)
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
     assert_close(unbroken, plain_loop(linear))
-    assert_close(flat, plain_loop(linear, cfg={"name": "sgd", "lr": 0.1}))
+    assert_close(flat, plain_loop(linear, cfg=BY_UNIT))
