@@ -27,7 +27,9 @@ def new_trainer(model: nn.Module, folder: Path, **options: Any) -> Trainer:
         "save_steps": CUT,
         "logging_steps": 4,
     }
-    args = TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, **defaults | options)
+    args = TrainingArguments(
+        str(folder), use_cpu=True, report_to="none", disable_tqdm=True, **defaults | options
+    )
     dataset = [{"input_ids": row} for row in rows()]
     trainer = Trainer(model, args, train_dataset=dataset)
     configure_optimizer(trainer, CONFIG)

@@ -129,7 +129,7 @@ def trainer_for(cfg, config, folder):
     AcceleratorState._reset_state(reset_partial_state=True)  # A process is meant to have one config.
     options = {"per_device_train_batch_size": BATCH // 2, "max_steps": STEPS, "save_steps": CUT}
     options |= {"train_sampling_strategy": "sequential", "max_grad_norm": 0, "ddp_backend": "gloo"}
-    args = TrainingArguments(str(folder), deepspeed=config, disable_tqdm=True, **options)
+    args = TrainingArguments(str(folder), deepspeed=config, report_to="none", disable_tqdm=True, **options)
     # With DeepSpeed and no GPU, Accelerate takes each rank for the only one.
     vars(PartialState()).update(
         num_processes=2, process_index=dist.get_rank(), local_process_index=dist.get_rank()

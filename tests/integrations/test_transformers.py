@@ -67,7 +67,9 @@ def test_each_groups_rate_reaches_the_history_and_the_callbacks_that_report(tmp_
             reported.append(dict(logs))
 
     reported = []
-    args = TrainingArguments(tmp_path, use_cpu=True, max_steps=2, logging_steps=1, save_strategy="no")
+    args = TrainingArguments(
+        tmp_path, use_cpu=True, report_to="none", max_steps=2, logging_steps=1, save_strategy="no"
+    )
     trainer = Trainer(
         Model(), args, train_dataset=[{"input_ids": row} for row in rows()], callbacks=[Reporter()]
     )
@@ -124,7 +126,7 @@ def test_a_pretrained_model_with_tied_weights_and_model_init(tmp_path):
         return GPT2LMHeadModel(GPT2Config(vocab_size=256, n_embd=8, n_layer=2, n_head=2))
 
     stages = [{"steps": 1, "train_only": {"layers": 1}}, {"train_only": {"role": "embedding"}}]
-    args = TrainingArguments(tmp_path, use_cpu=True, max_steps=2, save_strategy="no")
+    args = TrainingArguments(tmp_path, use_cpu=True, report_to="none", max_steps=2, save_strategy="no")
     trainer = Trainer(
         model_init=make, args=args, train_dataset=[{"input_ids": r, "labels": r} for r in rows()]
     )
@@ -164,7 +166,9 @@ def under_fsdp(folder):
             auto_wrap_policy="transformer_based_wrap", transformer_cls_names_to_wrap=["Block"], **settings
         )
         options = {"per_device_train_batch_size": BATCH // 2, "max_steps": STEPS, "save_steps": CUT}
-        args = TrainingArguments(folder, use_cpu=True, ddp_backend="gloo", **PLAIN | options)
+        args = TrainingArguments(
+            folder, use_cpu=True, report_to="none", ddp_backend="gloo", **PLAIN | options
+        )
         model, data = Model(), [{"input_ids": row} for row in rows()]
         with accelerate_with_fsdp(plugin):
             trainer = Trainer(model, args, train_dataset=data)
