@@ -52,7 +52,9 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def no_process_group_is_left():
+def nothing_is_left(tmp_path, monkeypatch):
+    """A run sets variables, starts a process group and writes signal files into the working folder."""
+    monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):
         yield
     if dist.is_initialized():
