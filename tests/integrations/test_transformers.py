@@ -1,4 +1,5 @@
 import gc
+import os
 import weakref
 
 import pytest
@@ -139,6 +140,7 @@ def test_a_pretrained_model_with_tied_weights_and_model_init(tmp_path):
 
 def under_ddp(folder):
     as_launched()
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Version 4 cannot load a checkpoint onto "cpu:0".
     Trainer._get_train_sampler = in_order
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "ddp_backend": "gloo"}
     options["ddp_find_unused_parameters"] = False  # What the Trainer picks with activation checkpointing.
