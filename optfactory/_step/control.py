@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
 
 import torch
@@ -29,6 +29,8 @@ class Step:
         """By parameter name: the factor of its group's rate for this update."""
         self.rows: dict[Tensor, list[RowRun]] = {}
         """For parameters whose rows are not all treated alike: the runs of them on this rank."""
+        self.meshes: dict[Tensor, Hashable] = {}
+        """For parameters that the class cannot step together with those of another device mesh."""
         self.is_skipped = False
         self.evaluation = 0
         """How many sets of gradients there have been. Only a closure that is called again takes this past 1."""
@@ -36,7 +38,7 @@ class Step:
 
     def take_gradients(self) -> None:
         self.evaluation += 1
-        self.scales, self.rows, self._grad_norms = {}, {}, None
+        self.scales, self.rows, self.meshes, self._grad_norms = {}, {}, {}, None
 
     def scale(self, names: Iterable[str], factor: float) -> None:
         self.scales |= {name: self.scales.get(name, 1.0) * factor for name in names}

@@ -17,6 +17,7 @@ from optfactory._step.binding import bind
 from optfactory._step.control import Control, Step
 from optfactory._step.gradient_audit import GradientAudit
 from optfactory._step.gradients import Clipping, NonFiniteGuard
+from optfactory._step.meshes import MeshSplit
 from optfactory._step.monitor import Monitor
 from optfactory._step.rate_audit import RateAudit, check_initial_rates
 from optfactory._step.rows import Rows
@@ -47,6 +48,7 @@ CONTROLS: Sequence[type[Control]] = (
     Clipping,
     Schedule,
     StageRates,
+    MeshSplit,
 )
 
 _ATTRIBUTE = "_optfactory_driver"
@@ -154,7 +156,7 @@ class Driver:
             control.before(step)
             if step.is_skipped:
                 raise _SkippedError(loss)
-        if step.scales or step.rows:
+        if step.scales or step.rows or step.meshes:
             self._scaler.apply(step)
 
     @never_compiled

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class _Member(NamedTuple):
     name: str
     tensor: Tensor
     factor: float
+    mesh: Hashable = None
 
 
 class Scaler:
@@ -51,7 +52,7 @@ class Scaler:
         members, algorithm = [], member_for(step.optimizer, group)
         for name, param in zip(group.get("param_names", ()), group["params"], strict=False):
             factor, runs = step.scales.get(name, 1.0), step.rows.get(param)
-            if runs and isinstance(algorithm, ElementwiseOptimizer):
+            if runs and isinstance(algorithm, ElementwiseOptimizer) and algorithm._steps_rows_apart:
                 views = step.cleanup.enter_context(_row_views(step.optimizer, algorithm, group, param, runs))
                 members += [_Member(name, view, factor * share) for view, share in views]
                 continue
@@ -61,7 +62,7 @@ class Scaler:
                 if param.grad is not None:
                     step.cleanup.enter_context(_distance_scaled(local_values(param.detach()), factor))
                 factor = 1.0
-            members.append(_Member(name, param, factor))
+            members.append(_Member(name, param, factor, step.meshes.get(param)))
         return members
 
     def _takes_rates(self, step: Step, group: Group) -> bool:
@@ -112,18 +113,21 @@ def _row_views(
 
 
 def _parts(group: Group, members: Sequence[_Member]) -> list[Group]:
-    """The members as one group for each factor, the fastest first."""
+    """The members as one group for each factor and mesh, the fastest first."""
     is_as_it_was = len(members) == len(group["params"]) and all(
-        member.tensor is param and member.factor == 1
+        member.tensor is param and member.factor == 1 and member.mesh is None
         for member, param in zip(members, group["params"], strict=True)
     )
     if is_as_it_was or not members:
         return [group]
     # What has no gradient goes with the first part, so that no part is made only to stand still.
-    fastest = max(member.factor for member in [m for m in members if m.tensor.grad is not None] or members)
-    by_factor: dict[float, list[_Member]] = defaultdict(list, {fastest: []})
+    fastest = max([m for m in members if m.tensor.grad is not None] or members, key=lambda m: m.factor)
+    alike: dict[tuple[float, Hashable], list[_Member]] = defaultdict(
+        list, {(fastest.factor, fastest.mesh): []}
+    )
     for member in members:
-        by_factor[fastest if member.tensor.grad is None else member.factor].append(member)
+        like = fastest if member.tensor.grad is None else member
+        alike[like.factor, like.mesh].append(member)
     options = {key: value for key, value in group.items() if key not in _MEMBERS}
     return [
         # A counter that is a tensor would otherwise be advanced once for each part.
@@ -133,7 +137,7 @@ def _parts(group: Group, members: Sequence[_Member]) -> list[Group]:
             "param_names": [m.name for m in part],
             "lr": group["lr"] * factor,
         }
-        for number, (factor, part) in enumerate(by_factor.items())
+        for number, ((factor, _), part) in enumerate(alike.items())
     ]
 
 

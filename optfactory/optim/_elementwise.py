@@ -25,6 +25,8 @@ class ElementwiseOptimizer(BaseOptimizer):
     """
 
     _takes_sparse: ClassVar[bool] = False
+    _steps_rows_apart: ClassVar[bool] = True
+    """Whether a view of some rows of a weight may be stepped in its place."""
 
     # What a subclass defines.
 

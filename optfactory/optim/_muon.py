@@ -102,6 +102,7 @@ class DecoupledMuon(ElementwiseOptimizer):
         "replicas": one_of(*get_args(Replicas)),
     }
 
+    _steps_rows_apart = False
     _ddp: DdpFinder | None = None
     _last_step: Mapping[int, _Weight] = {}
     """By the parameter's `id`, for the monitor, which may be handed a parameter without its name."""
