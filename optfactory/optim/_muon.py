@@ -185,7 +185,8 @@ class DecoupledMuon(ElementwiseOptimizer):
     def _take_round(self, weights: list[_Weight], batches: list[Batch]) -> None:
         dtype = _direction_dtype(weights[0].param)
         directions: dict[int, Tensor] = {}
-        before, after = [], []
+        before: list[tuple[Batch, Coefficients]] = []
+        after: list[tuple[Batch, Coefficients]] = []
         for batch in batches:
             (grads, values, *moments), key = batch.columns, batch.key
             column = [torch.zeros_like(value, dtype=dtype) for value in values]

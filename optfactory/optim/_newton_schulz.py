@@ -50,7 +50,8 @@ def orthogonalize(stack: Tensor, iteration: Iteration, scale: float = 1.0) -> Te
             _symmetric_product(half, next_poly, poly, poly, beta=a * factor, alpha=factor)
             _product(spare, *((x, half.mT) if is_tall else (half, x)))
         else:
-            _product(spare, *((x, poly) if is_tall else (poly, x)), x, beta=a * factor, alpha=factor)
+            first, second = (x, poly) if is_tall else (poly, x)
+            _product(spare, first, second, x, beta=a * factor, alpha=factor)
         x, spare = spare, x
     return x
 
