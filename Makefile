@@ -20,7 +20,7 @@ test-foundry test-deepspeed test-oldest test-newest: export PYTHONDONTWRITEBYTEC
 # This environment has the oldest transformers, so that adapter's tests run here too.
 test-foundry: .venv-foundry/ready
 	.venv-foundry/bin/python -m pytest -m "not hf_fsdp" \
-		$(addprefix tests/integrations/test_,foundry.py transformers.py trl.py) $(ARGS)
+		$(addprefix tests/integrations/test_,foundry.py transformers.py transformers_recipe.py trl.py) $(ARGS)
 
 test-deepspeed: .venv-deepspeed/ready
 	.venv-deepspeed/bin/python -m pytest -m "deepspeed or trl or hf_fsdp" \

@@ -33,6 +33,8 @@ setup(
     entry_points={
         "console_scripts": ["optfactory = optfactory._cli:main"],
         "llmfoundry_algorithms": ["optfactory = optfactory.integrations._foundry:OptfactoryBuilder"],
+        # llm-foundry insists on a scheduler. This one leaves the rates to the optimizer block's schedule.
+        "llmfoundry_schedulers": ["optfactory = composer.optim:ConstantScheduler"],
     },
     classifiers=[
         "Programming Language :: Python :: 3",

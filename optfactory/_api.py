@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from optfactory._plan.decisions import Decisions
 from optfactory._plan.planner import decide
 from optfactory._plan.scope import HeldParam, bind, in_scope
 from optfactory._plan.selection import ParamIndex
+from optfactory._plan.timeline import Timeline
 from optfactory._problems import Place, Problems, quoted, warn
 from optfactory._source.interpolation import Cursor, Resolver
 from optfactory._source.layering import load_block
@@ -68,13 +70,20 @@ def build_optimizer(
 
 
 def build_block(
-    model: Model, block: Node, problems: Problems, length: LengthSource, whole: nn.Module | None = None
+    model: Model,
+    block: Node,
+    problems: Problems,
+    length: LengthSource,
+    whole: nn.Module | None = None,
+    adapt: Callable[[Timeline], Timeline] | None = None,
 ) -> tuple[Optimizer, Decisions]:
+    """`adapt` lets a trainer refuse the recipe before the model is touched, or take parts of it over."""
     model = as_module(model, may_be_parts=whole is not None)
     decisions, params = _decide(model, block, problems, length, whole)
     for warning in decisions.warnings:
         warn(warning)
-    optimizer = build(decisions, model, params, is_part=whole is not None)
+    adapted = replace(decisions, timeline=adapt(decisions.timeline)) if adapt else decisions
+    optimizer = build(adapted, model, params, is_part=whole is not None)
     is_first_rank = dist.get_rank() == 0 if is_distributed() else os.environ.get("RANK", "0") == "0"
     if is_first_rank and _logger.isEnabledFor(logging.INFO):
         for line in log_lines(decisions):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from optfactory._plan import timeline
+from optfactory._plan.timeline import Position
 from optfactory._problems import Place
 from optfactory._torch_private import is_fsdp1_shard
 from optfactory.optim._options import Group, State
@@ -46,10 +46,10 @@ class Progress(NamedTuple):
         return progress
 
 
-class Position(timeline.Position):
-    @classmethod
-    def of(cls, group: Group) -> Position | None:
-        return cls(*(group[key] for key in cls._fields)) if group.keys() >= {*cls._fields} else None
+def position_of(group: Group) -> Position | None:
+    return (
+        Position(*(group[key] for key in Position._fields)) if group.keys() >= {*Position._fields} else None
+    )
 
 
 OUR_KEYS = ("params", "param_names", "name", "optimizer", HAS_STATE, *Position._fields, *Progress._fields)

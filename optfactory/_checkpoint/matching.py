@@ -16,10 +16,11 @@ from torch.optim.optimizer import StateDict
 
 from optfactory._algorithms.state import StateSpec
 from optfactory._checkpoint import dcp
-from optfactory._checkpoint.format import CHECKPOINT, OUR_KEYS, USE_CARRY, Position
+from optfactory._checkpoint.format import CHECKPOINT, OUR_KEYS, USE_CARRY, position_of
 from optfactory._checkpoint.live import LiveRun, factory_of, options_of, require_stage
 from optfactory._checkpoint.reading import SavedParam, read_saved
 from optfactory._checkpoint.settings import changed_options, own_counters, resumed_group, watched_options
+from optfactory._plan.timeline import Position
 from optfactory._problems import count, some, warn
 from optfactory.optim._base import MOMENT_KEYS
 from optfactory.optim._groups import Entry, algorithm_of, entries
@@ -63,7 +64,7 @@ class StateMatcher:
     def exactly(self) -> StateDict:
         """Saved settings win. The groups must hold the same parameters, in any order."""
         saved = self._paired_by_name() or self._paired_by_position()
-        position = Position.of(self._saved[0].group)
+        position = position_of(self._saved[0].group)
         if position and self._run.position:
             require_stage(self._run, position.stage, CHECKPOINT)
         groups = [self._resumed(group, saved) for group in self._groups]
@@ -92,7 +93,7 @@ class StateMatcher:
             for name in trained
             if name in saved and self._carries(saved[name], self._live[name], shares_algorithm)
         }
-        position = Position.of(self._saved[0].group)
+        position = position_of(self._saved[0].group)
         position = position if position and position.stage in self._run.stage_names else None
         report = LoadReport(
             loaded=tuple(states),

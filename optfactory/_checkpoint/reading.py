@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, get_type_hints
 
 from optfactory._checkpoint import dcp
-from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, GroupRecord, Position, StateRecord
+from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, GroupRecord, StateRecord
 from optfactory._model.wrappers import clean_name, shared_prefixes
+from optfactory._plan.timeline import Position
 from optfactory._problems import count, some, warn
 from optfactory.optim._options import Group
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import gc
-
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from optfactory._checkpoint.format import CHECKPOINT
+from optfactory._heap import live_instances
 from optfactory._problems import count
 
 
@@ -18,8 +17,7 @@ def realign_schedulers(optimizer: Optimizer) -> None:
     neighbour's rate. The loaded groups hold the right ones.
     """
     groups = optimizer.param_groups
-    # A scheduler knows its optimizer but not the other way round.
-    for scheduler in [thing for thing in gc.get_objects() if LRScheduler in type(thing).__mro__]:
+    for scheduler in live_instances(LRScheduler):
         saved = getattr(scheduler, "base_lrs", ())
         # Through a wrapper of the optimizer, the list of groups is still the same object.
         its_groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)

@@ -48,7 +48,9 @@ class Duration(NamedTuple):
 
 
 def how_to_give(key: str) -> str:
-    return f"Set {key} in the block, pass it to build_optimizer, or build through a trainer's adapter."
+    return (
+        f"Set {key} in the block, pass it to build_optimizer, or use the adapter of a trainer that knows it."
+    )
 
 
 def duration(minimum: int) -> ValueType[Duration]:

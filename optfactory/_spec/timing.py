@@ -18,6 +18,11 @@ class LengthSource(NamedTuple):
     read: Callable[[], RunLength]
     is_trainer: bool = False
     """A trainer is asked only if the block needs it, and gives way to the block. A keyword wins over the block."""
+    is_provisional: bool = False
+    """The trainer cannot tell yet. Durations get stand-ins, and are checked when the block is read again."""
+
+
+_FAR = 10**12
 
 
 class Timing:
@@ -25,7 +30,7 @@ class Timing:
         """`fields` are the block's recipe keys."""
         self._fields = fields
         self._source = source or LengthSource(RunLength)
-        self._problems = problems
+        self._problems = Problems() if self._source.is_provisional else problems
 
     def recipe(self) -> Recipe:
         own = {key: self._fields[key] for key in ("clip_grad_norm", "on_nonfinite") if key in self._fields}
@@ -75,12 +80,12 @@ class Timing:
     def _resolved(self, written: WrittenSchedule, length: int | None, spans: str) -> Schedule | None:
         with self._problems.collecting():
             return written.resolved(self._length, length, spans, self._problems)
-        return None
+        return Schedule("constant") if self._source.is_provisional else None
 
     def _steps(self, duration: Duration | None) -> int | None:
         with self._problems.collecting():
             return duration and duration.in_steps(RunLength() if duration.unit == "steps" else self._length)
-        return None
+        return _FAR if self._source.is_provisional else None
 
     def _known_length(self) -> RunLength:
         """The length, unless a trainer would have to be asked only for this."""

@@ -14,6 +14,7 @@ from optfactory._problems import printable, some
 from optfactory._step.control import Control, Step
 from optfactory._step.ddp import check_ddp
 from optfactory._step.deepspeed import check_deepspeed
+from optfactory._step.fsdp1 import check_fsdp1
 from optfactory._step.run import Run
 from optfactory._torch_private import refresh_fsdp2
 from optfactory.optim._batch import PLAIN
@@ -39,6 +40,7 @@ class ModelAudit(Control):
         run, optimizer, steps = self.run, step.optimizer, self.run.steps_on_these_flags
         if self._is_first_look:
             check_deepspeed(optimizer, run)
+            check_fsdp1(optimizer, run)
             # DeepSpeed's ZeRO shows a step only one of the groups.
             if not run.is_new and len(optimizer.param_groups) >= len(run.planned_options):
                 realign_schedulers(optimizer)
@@ -51,7 +53,8 @@ class ModelAudit(Control):
                 "FSDP1 needs use_orig_params=True."
             )
         trainable = sum(param.requires_grad for _, param, _ in entries(optimizer))
-        if (run.stages or run.changes_flags) if steps == 0 else trainable > self._most_trainable:
+        has_new_flags = steps == 0 and (run.stages or run.changes_flags)
+        if has_new_flags or (steps > 0 and trainable > self._most_trainable):
             check_ddp(optimizer, run)
         self._most_trainable = max(trainable, self._most_trainable)
         if run.model is not None:

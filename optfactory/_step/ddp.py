@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from optfactory._heap import live_instances
 from optfactory._problems import some
 from optfactory._step.run import Run
 from optfactory._torch_private import ddp_averaged, ddp_parameters
@@ -38,8 +39,7 @@ def check_ddp(optimizer: Optimizer, run: Run) -> None:
 
 
 def _any_fault(optimizer: Optimizer, run: Run) -> str:
-    # A wrapper knows its model but not the other way round, and it is often made after the optimizer.
-    wrappers = [thing for thing in gc.get_objects() if DistributedDataParallel in type(thing).__mro__]
+    wrappers = live_instances(DistributedDataParallel)
     return next(filter(None, (_fault(wrapper, optimizer, run) for wrapper in wrappers)), "")
 
 

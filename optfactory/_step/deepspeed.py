@@ -14,6 +14,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from optfactory._algorithms.elementwise import is_elementwise
+from optfactory._plan.timeline import Timeline
 from optfactory._problems import Place, Problems, some
 from optfactory._step.run import Run
 
@@ -22,8 +23,13 @@ def check_deepspeed(optimizer: Optimizer, run: Run) -> None:
     """To be called in the first step. It does nothing unless a DeepSpeed engine takes that step."""
     if (engine := _calling_engine()) is None:
         return
+    if run.timeline.recipe.clip_grad_norm:
+        raise Place("clip_grad_norm").error(
+            "DeepSpeed clips the gradients itself.", "Move the limit to gradient_clipping in its config."
+        )
     if engine.optimizer is not optimizer:
-        check_run(run, is_partitioned=engine.zero_optimization_stage() > 0)
+        check_timeline(run.timeline)
+        check_algorithms(run, is_partitioned=engine.zero_optimization_stage() > 0)
     peaks = getattr(engine.lr_scheduler, "max_lrs", ()) if engine.scheduler_name() else ()
     if not all(math.isclose(peak, rate) for peak, rate in zip(peaks, run.rates.values(), strict=False)):
         planned = some([f"{name} {rate:g}" for name, rate in run.rates.items()])
@@ -35,15 +41,39 @@ def check_deepspeed(optimizer: Optimizer, run: Run) -> None:
         )
 
 
-def check_run(run: Run, is_partitioned: bool) -> None:
-    """Raise unless the run can do with copies of its parameters, or with flat partitions of those."""
-    problems = Problems()
-    if run.stages:
+def check_timeline(timeline: Timeline) -> None:
+    """Raise unless the run can do with copies of its parameters, and with several calls for one step."""
+    recipe, problems = timeline.recipe, Problems()
+    if timeline.stages:
         problems.error(
             Place("stages"),
             "DeepSpeed settles once which parameters train, so it cannot follow stages.",
             "Train each stage as a run of its own, or use FSDP2 or DDP.",
         )
+    if timeline.rows:
+        problems.error(
+            Place("rows"), "DeepSpeed flattens the weights, so they have no rows.", "Use FSDP2 or DDP."
+        )
+    for key, is_used, way_out in [
+        (
+            "schedule",
+            timeline.is_scheduled,
+            "Give DeepSpeed an lr_scheduler instead, or use transformers' adapter.",
+        ),
+        (
+            "on_nonfinite",
+            recipe.on_nonfinite != "ignore",
+            "Leave it out. In fp16, DeepSpeed skips such steps itself.",
+        ),
+        ("monitor_every", recipe.monitor_every, "Leave it out, or use FSDP2 or DDP."),
+    ]:
+        if is_used:
+            problems.error(Place(key), "DeepSpeed may call step() once for each piece of the model.", way_out)
+    problems.raise_errors()
+
+
+def check_algorithms(run: Run, is_partitioned: bool) -> None:
+    problems = Problems()
     for name, factory in run.factories.items() if is_partitioned else ():
         # A group's own keys may choose the algorithm, as `use_muon` does. Its rates do not.
         groups = run.planned_options.values() if len(run.factories) == 1 else [{}]

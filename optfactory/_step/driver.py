@@ -122,7 +122,7 @@ class Driver:
             return None
         if self.run.awaits_length:
             raise RuntimeError(
-                "The config needs the length of the run. Give Composer's Trainer algorithms=[StagedTraining()]."
+                "This optimizer waits for the length of the run. Give Composer's Trainer algorithms=[StagedTraining()]."
             )
         return [control for control in self._controls if control.is_due()]
 

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optfactory._algorithms.factory import OptimizerFactory
-from optfactory._checkpoint import format
-from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, Progress
+from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, Progress, position_of
 from optfactory._model.inventory import named_parameters
 from optfactory._plan.timeline import Position, Timeline
 from optfactory._problems import quoted, some, warn
@@ -60,16 +59,30 @@ class Run:
         self.steps_on_these_flags = 0
         self.scheduled_rates: dict[str | None, float] = {}
         """By the group's name: the rate that was last written into it."""
-        self.unchecked_progress: Mapping[str, Progress] = {}
+        self._unchecked_progress: Mapping[str, Progress] = {}
         self._copies = 0
-        self.follow(self.timeline)
+        self._follow(self.timeline)
 
-    def follow(self, timeline: Timeline) -> None:
+    def _follow(self, timeline: Timeline) -> None:
         self.timeline, self.stages = timeline, timeline.stages
         self.is_scheduled, self._counts_steps = timeline.is_scheduled, timeline.counts_steps
         self._descriptions = {name: timeline.describe(name) for name in self.planned_options}
         self.ever_trainable = frozenset[str]().union(*(stage.trainable for stage in self.stages.values()))
         self.sometimes_frozen = self._frozen_in(list(self.stages))
+
+    def take_timeline(self, optimizer: Optimizer, timeline: Timeline) -> None:
+        """Go on under the same block's timeline for another length of the run."""
+        was, progress = self._descriptions, self._unchecked_progress
+        self._follow(timeline)
+        if not self.awaits_length and self.steps and was != self._descriptions:
+            total = timeline.recipe.total_steps
+            warn(
+                f"The run now has {total:,} steps, and goes on from step {self.steps:,} under that length's schedule."
+            )
+        self.awaits_length, self._unchecked_progress = False, {}
+        self.check_schedule(progress, is_exact=True)
+        self.position = self.position and timeline.settled(self.position)
+        self.apply_stage(optimizer)
 
     @property
     def stage_names(self) -> Collection[str]:
@@ -145,7 +158,7 @@ class Run:
         self.stats = {}
         if took_other_rates:
             self.note_rates(optimizer)
-        if self.stages and (position := format.Position.of(optimizer.param_groups[0])):
+        if self.stages and (position := position_of(optimizer.param_groups[0])):
             self.position = self.timeline.settled(position)
         for saved in progress.values():
             self.steps, self.skipped_steps, self.skipped_in_a_row, _ = saved
@@ -162,7 +175,7 @@ class Run:
 
     def check_schedule(self, progress: Mapping[str, Progress], is_exact: bool) -> None:
         if self.awaits_length:
-            self.unchecked_progress = progress if is_exact else {}
+            self._unchecked_progress = progress if is_exact else {}
             return
         steps, total = (
             max((saved.run_step for saved in progress.values()), default=0),

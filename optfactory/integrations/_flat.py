@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from torch import nn
 
-from optfactory._api import Config, plan_optimizer
+from optfactory._api import Config, block_of, plan_block
 from optfactory._explain.plan import Plan
-from optfactory._problems import ConfigError, Place, some
+from optfactory._problems import ConfigError, Place, Problems, some
+from optfactory.integrations._common import UNKNOWN_YET
 
 _FLAT = "_flat_param"
 _PLACE = Place("use_orig_params")
@@ -14,12 +15,17 @@ _CAUSE = "without it FSDP1 joins each unit's weights into flat parameters"
 _ADVICE = "Set use_orig_params: true in the FSDP config, or use FSDP2."
 
 
+def plan_without_length(model: nn.Module, cfg: Config) -> Plan:
+    problems = Problems()
+    return plan_block(model, block_of(cfg, None, None, problems), problems, UNKNOWN_YET)
+
+
 def check_flat_parameters(meant: Plan, wrapped: nn.Module, cfg: Config) -> None:
     """Raise unless `cfg` does to the wrapped model what it was `meant` to do before the wrapping."""
     if meant.stages:
         raise _PLACE.error(f"{_CAUSE}, which cannot follow stages.", _ADVICE)
     try:
-        found = _treatments(plan_optimizer(wrapped, cfg))
+        found = _treatments(plan_without_length(wrapped, cfg))
     except ConfigError as error:
         raise _PLACE.error(
             f"{_CAUSE}, in which the config no longer finds what it names.", _ADVICE

@@ -19,10 +19,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optfactory._algorithms.registry import borrowed_names, list_optimizers
-from optfactory._api import build_optimizer
-from optfactory._problems import Place, some
+from optfactory._api import block_of
+from optfactory._problems import Place, Problems, some
 from optfactory.integrations._common import is_ours
-from optfactory.integrations.composer import StagedTraining
+from optfactory.integrations.composer import StagedTraining, _build_without_length
 
 _PLACE = Place("algorithms.optfactory")
 _BUILDER = "build_optimizer"
@@ -53,7 +53,7 @@ class OptfactoryBuilder(StagedTraining):
                 raise _PLACE.error(
                     f"the {type(optimizer).__name__} that Composer was given was not built by optfactory.",
                     "The script must make its algorithms first, and then call llm-foundry's build_optimizer, as "
-                    "0.22 does. In any other script, call optfactory.build_optimizer in its place.",
+                    "0.22 does. In any other script, use optfactory.integrations.composer.configure_optimizer.",
                 )
         super().apply(event, state, logger)
 
@@ -79,8 +79,9 @@ def _build(model: nn.Module, name: str, optimizer_config: Mapping[str, Any]) -> 
         for key, cls in registry.optimizers.get_all().items()
         if key not in ours or not cls.__module__.startswith(("llmfoundry.optim.", "composer.optim."))
     }
-    with borrowed_names(theirs):
-        return build_optimizer(model, name, optimizer_config)
+    problems = Problems()
+    block = block_of(name, optimizer_config, None, problems)
+    return _build_without_length(model, block, problems, lambda: borrowed_names(theirs))
 
 
 def _imports_builder(names: Mapping[str, Any]) -> bool:

@@ -2,37 +2,105 @@
 
 from __future__ import annotations
 
+import math
+import weakref
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from optfactory._api import Config
+from optfactory._plan.timeline import Timeline
+from optfactory._problems import Place
+from optfactory._spec.durations import RunLength
 from optfactory._step.api import all_stages_trainable
+from optfactory._step.driver import driven
 from optfactory._torch_private import ddp_detach
-from optfactory.integrations._common import build_afresh, switches_parameters
+from optfactory.integrations._common import NewStats, build_afresh, switches_parameters
+from optfactory.optim._groups import entries
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
 
 __all__ = ["configure_optimizer"]
 
+_built: weakref.WeakKeyDictionary[LightningModule, list[weakref.ref[Optimizer]]] = weakref.WeakKeyDictionary()
+
 
 def configure_optimizer(module: LightningModule, cfg: Config) -> Optimizer:
-    """`build_optimizer` for use in `configure_optimizers`.
+    """`build_optimizer` for use in `configure_optimizers`. It takes the run's length, and logs `step_stats`.
 
     By then Lightning has wrapped the module in DDP, with the flags that it came with. If the config
     changes those, or has stages, the wrapper is made again.
     """
     before = [param.requires_grad for param in module.parameters()]
-    optimizer = build_afresh(module, cfg)
+    optimizer = build_afresh(module, cfg, partial(_length, module), partial(_refuse_second_clip, module))
+    optimizers = [*_of_other_scopes(module, optimizer), optimizer]
+    _built[module] = list(map(weakref.ref, optimizers))
+    recipe = driven(optimizer)[1].run.timeline.recipe
+    if recipe.monitor_every or recipe.on_nonfinite == "skip":
+        optimizer.register_step_post_hook(partial(_log, weakref.ref(module), NewStats(optimizer)))
     strategy: Any = module._trainer and module._trainer.strategy
     if strategy and isinstance(strategy.model, DistributedDataParallel):
-        if is_staged := switches_parameters(optimizer):
+        if is_staged := any(map(switches_parameters, optimizers)):
             strategy._ddp_kwargs["find_unused_parameters"] = True
         if is_staged or before != [param.requires_grad for param in module.parameters()]:
             ddp_detach(strategy.model)
             strategy.model = strategy.model.module
-            with all_stages_trainable(optimizer):
+            with ExitStack() as stack:
+                for each in optimizers:
+                    stack.enter_context(all_stages_trainable(each))
                 strategy.configure_ddp()
     return optimizer
+
+
+def _of_other_scopes(module: LightningModule, optimizer: Optimizer) -> list[Optimizer]:
+    """The module's earlier optimizers that this one does not replace, such as a GAN's first."""
+    elsewhere = driven(optimizer)[1].run.elsewhere
+    earlier = filter(None, (ref() for ref in _built.get(module, ())))
+    return [other for other in earlier if all(entry.name in elsewhere for entry in entries(other))]
+
+
+def _length(module: LightningModule) -> RunLength:
+    if (trainer := module._trainer) is None:
+        return RunLength()
+    loop, had_loader = trainer.fit_loop, trainer.train_dataloader is not None
+    if not had_loader:
+        loop.setup_data()
+    total = trainer.estimated_stepping_batches
+    per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+    if trainer.ckpt_path and not had_loader and loop._data_fetcher:
+        # The checkpoint's progress comes later, and a loader gets its saved state only when it is set up.
+        loop._data_fetcher.teardown()
+        loop._combined_loader = None
+    # Under manual optimization, max_steps counts the steps of all optimizers together.
+    is_known = 0 < total < math.inf and (module.automatic_optimization or trainer.max_steps == -1)
+    return RunLength(
+        int(total) if is_known else None, math.ceil(per_epoch) if 0 < per_epoch < math.inf else None
+    )
+
+
+def _refuse_second_clip(module: LightningModule, timeline: Timeline) -> Timeline:
+    if timeline.recipe.clip_grad_norm and module._trainer and (limit := module._trainer.gradient_clip_val):
+        raise Place("clip_grad_norm").error(
+            f"the Trainer has gradient_clip_val={limit} too, so the gradients would be clipped twice.",
+            "Remove one of them.",
+        )
+    return timeline
+
+
+def _log(module: weakref.ref[LightningModule], new: NewStats, optimizer: Optimizer, *_: object) -> None:
+    """Straight to the loggers, since `log_every_n_steps` would drop a measurement that falls between its steps."""
+    trainer = getattr(module(), "_trainer", None)
+    if trainer is None or not (stats := new.take(optimizer)):
+        return
+    if len(trainer.optimizers) > 1 and optimizer in trainer.optimizers:
+        stats = {
+            f"optimizer_{trainer.optimizers.index(optimizer)}/{key}": value for key, value in stats.items()
+        }
+    trainer.callback_metrics.update({key: torch.tensor(value) for key, value in stats.items()})
+    for logger in trainer.loggers:
+        logger.log_metrics(stats, step=trainer.fit_loop.epoch_loop._batches_that_stepped)

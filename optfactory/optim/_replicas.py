@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from optfactory._heap import live_instances
 from optfactory._torch_private import ddp_parameters
 
 
@@ -33,14 +34,10 @@ class DdpFinder:
         return None if wrapper is None else wrapper.process_group
 
     def _search(self, optimizer: Optimizer) -> None:
-        """A wrapper knows its model but not the other way round, and it is often made after the optimizer."""
         gc.collect()  # A discarded wrapper must be gone on all ranks alike.
         zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
-        things = [
-            t for t in gc.get_objects() if not {DistributedDataParallel, zero}.isdisjoint(type(t).__mro__)
-        ]
         self._wrappers = {id(param): None for group in optimizer.param_groups for param in group["params"]}
-        if any(getattr(thing, "optim", None) is optimizer for thing in things):
+        if zero and any(getattr(thing, "optim", None) is optimizer for thing in live_instances(zero)):
             return  # ZeRO has already given each rank parameters of its own.
-        for wrapper in (thing for thing in things if isinstance(thing, DistributedDataParallel)):
+        for wrapper in live_instances(DistributedDataParallel):
             self._wrappers |= dict.fromkeys(map(id, ddp_parameters(wrapper)), weakref.ref(wrapper))

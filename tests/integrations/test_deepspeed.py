@@ -9,7 +9,14 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from examples.staged_task import BATCH, CONFIG, CUT, STEPS, loss_of, new_model, rows
 from optfactory import ConfigError, ConfigWarning, build_optimizer, plan_optimizer
-from tests.integrations.trainers import as_launched, assert_close, plain_loop, weights_of
+from tests.integrations.trainers import (
+    RECIPE,
+    as_launched,
+    assert_close,
+    plain_loop,
+    plain_recipe,
+    weights_of,
+)
 from tests.ranks import run_on_ranks
 
 pytestmark = pytest.mark.deepspeed
@@ -33,6 +40,7 @@ FROZEN_GROUP = {
     "param_groups": [{"role": "norm", "weight_decay": 0}, {"role": "embedding", "lr_scale": 0.5}],
 }
 MUON = {"name": "adamw", "weight_decay": 0, "param_groups": [{"role": "matrix", "optimizer": "muon"}]}
+OUR_MUON = {"name": "decoupled_adamw", "param_groups": [{"role": "matrix", "optimizer": "decoupled_muon"}]}
 STAGES = {"name": "adamw", "stages": [{"steps": 1, "frozen_modules": "output"}, {}]}
 ALL_FROZEN = "ignore:.*frozen:optfactory.ConfigWarning"
 
@@ -97,6 +105,12 @@ def bare(folder):
         for cfg, words in [
             (STAGES, "stages: DeepSpeed settles once"),
             (MUON, "muon: it needs whole tensors"),
+            (OUR_MUON, "decoupled_muon: it needs whole tensors"),
+            (BLOCK | {"clip_grad_norm": 1}, "clip_grad_norm: DeepSpeed clips"),
+            (
+                BLOCK | {"schedule": "inverse_sqrt"},
+                r"schedule: DeepSpeed may call step\(\) once for each piece",
+            ),
         ]:
             engine = engine_for(cfg, zero(stage))
             with pytest.raises(ConfigError, match=words):
@@ -151,6 +165,7 @@ def through_transformers(folder):
     found = {stage: (trained(BLOCK, zero(stage)), trained(BLOCK, zero(stage), saved)) for stage in (1, 2, 3)}
     offload = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
     frozen = trained(FROZEN_GROUP, zero(2)), trained(FROZEN_GROUP, zero(2, offload))
+    recipes = [trained(RECIPE, zero(stage)) for stage in (0, 1, 2, 3)] + [trained(RECIPE, zero(3), saved)]
     auto = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto"}}
     for cfg, config, words in [
         (BLOCK, zero(2, optimizer={"type": "AdamW"}), "DeepSpeed config: optimizer: .* would go unused"),
@@ -158,17 +173,19 @@ def through_transformers(folder):
         (BLOCK, zero(2, offload, zero_force_ds_cpu_optimizer=True), "DeepSpeed's Adam in place"),
         (CONFIG, zero(2), "stages: DeepSpeed settles once"),
         (MUON, zero(3), "muon: it needs whole tensors"),
+        (RECIPE | {"monitor_every": 2}, zero(2), "monitor_every: DeepSpeed may call"),
         ({"name": "adagrad"}, zero(1), "Adagrad that optfactory did not build"),
     ]:
         with pytest.raises(ConfigError, match=words):
             trained(cfg, config)
-    return found, frozen
+    return found, frozen, recipes
 
 
 @pytest.mark.filterwarnings(ALL_FROZEN)
 def test_through_transformers_it_equals_the_plain_loop_and_resumes_or_refuses(tmp_path):
-    (found, frozen), other_rank = run_on_ranks(through_transformers, tmp_path)
-    torch.testing.assert_close(other_rank, (found, frozen), rtol=0, atol=0)
+    (found, frozen, recipes), other_rank = run_on_ranks(through_transformers, tmp_path)
+    torch.testing.assert_close(other_rank, (found, frozen, recipes), rtol=0, atol=0)
+    assert_close(recipes, [plain_recipe(RECIPE)[0]] * 5)
     for unbroken, resumed in found.values():
         assert_close(unbroken, plain_loop(linear, cfg=BLOCK))
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

@@ -101,6 +101,7 @@ class Outcome:
     def __init__(self, trainer):
         (logger,) = (place for place in trainer.logger.destinations if hasattr(place, "data"))
         self.losses = [float(loss) for _, loss in logger.data["loss/train/total"]]
+        self.logged = {key: [value for _, value in values] for key, values in logger.data.items()}
         self.weights = {name: param.detach() for name, param in trainer.state.model.named_parameters()}
         self.optimizer = trainer.state.optimizers[0]
         self.rates = [group["lr"] for group in self.optimizer.param_groups if group["params"]]
@@ -137,6 +138,23 @@ def assert_stages_resume(data, folder, saved=f"{CUT}.pt", **changes):
     assert current_stage(resumed.optimizer) == "all"
     assert_alike(resumed, unbroken, exactly=True)
     return unbroken
+
+
+def assert_recipe_resumes(data, folder, saved=f"{CUT}.pt", **changes):
+    """The block's warm-up, decay and clipping take the place of the YAML's other sections."""
+    recipe = {"schedule": {"name": "linear", "warmup": "34%"}, "clip_grad_norm": 0.01, "monitor_every": 2}
+    stages = [{"name": "last", "steps": "34%", "train_only": {"layers": -1}}, {"name": "all"}]
+    block = ADAMW | recipe | {"stages": stages}
+    changes |= {"scheduler": {"name": "optfactory"}, "algorithms": {"optfactory": {}}}
+    unbroken = run(data, folder / "recipe", block, **changes)
+    assert unbroken.logged["lr/default"] == pytest.approx([1e-3, 0.75e-3, 0.25e-3])
+    resumed = run(data, folder / "recipe_on", block, load_path=str(folder / "recipe" / saved), **changes)
+    assert_alike(resumed, unbroken, exactly=True)
+    return unbroken.logged["grad_norm"]
+
+
+def test_the_blocks_recipe_resumes_exactly(data, tmp_path):
+    assert_recipe_resumes(data, tmp_path)
 
 
 def test_it_equals_the_stock_run_and_resumes_it(data, tmp_path):
@@ -218,11 +236,13 @@ def sharded(data, folder):
     no_tokenizer = mock.patch("composer.models.HuggingFaceModel.get_metadata", return_value={})
     with mock.patch("torch.cuda.current_device", return_value=torch.device("cpu")), no_tokenizer:
         assert_equals_stock_and_resumes_it(data, folder, ADAMW, **options)
-        return assert_stages_resume(data, folder, **options).losses
+        assert_stages_resume(data, folder, **options)
+        return assert_recipe_resumes(data, folder, **options)
 
 
 def test_sharded_checkpoints_under_fsdp1(data, tmp_path):
-    assert [len(losses) for losses in run_on_ranks(sharded, data, tmp_path)] == [STEPS] * 2
+    first, second = run_on_ranks(sharded, data, tmp_path)
+    assert first == second
 
 
 def test_our_examples_are_found_beside_it():

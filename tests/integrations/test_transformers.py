@@ -5,7 +5,6 @@ import weakref
 import pytest
 import torch
 from accelerate import FullyShardedDataParallelPlugin
-from torch.utils.data import SequentialSampler
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -20,10 +19,13 @@ from examples.train_transformers import Model, main, new_trainer
 from optfactory import ConfigError, ConfigWarning, current_stage
 from optfactory.integrations.transformers import configure_optimizer
 from tests.integrations.trainers import (
+    WHOLE_RECIPE,
     accelerate_with_fsdp,
     as_launched,
     assert_close,
+    in_order,
     plain_loop,
+    plain_recipe,
     weights_of,
 )
 from tests.models import frozen_names, moved, weights
@@ -32,13 +34,8 @@ from tests.ranks import run_on_ranks
 PLAIN = {"max_grad_norm": 0}
 
 
-def in_order(trainer, *args):
-    return SequentialSampler(trainer.train_dataset)
-
-
 @pytest.fixture(autouse=True)
 def no_shuffling(monkeypatch):
-    """The plain loop neither shuffles nor clips. Version 4 has no argument for the first."""
     monkeypatch.setattr(Trainer, "_get_train_sampler", in_order)
 
 
@@ -157,6 +154,7 @@ def test_under_ddp_it_equals_one_process_and_resumes(tmp_path):
 
 
 BY_UNIT = {"name": "sgd", "lr": 0.1, "param_groups": [{"modules": "layers.0", "lr_scale": 0.5}]}
+BY_UNIT |= {"schedule": {"name": "linear", "warmup": "25%"}, "clip_grad_norm": 0.05}
 
 
 def under_fsdp(folder):
@@ -184,7 +182,9 @@ def under_fsdp(folder):
     assert [param() for param in unsharded] == [None] * len(unsharded)
     resumed = sharded_trainer(fsdp_version=2)
     resumed.train(str(folder / f"checkpoint-{CUT}"))
-    found = weights_of(trainer.model), weights_of(resumed.model)
+    with_recipe = sharded_trainer(WHOLE_RECIPE, fsdp_version=2)
+    with_recipe.train()
+    found = weights_of(trainer.model), weights_of(resumed.model), weights_of(with_recipe.model)
 
     by_ndim = {"name": "adamw", "param_groups": [{"ndim": 1, "weight_decay": 0}]}
     for cfg in (by_ndim, {"name": "adamw", "disable_grad": "bias"}, CONFIG):
@@ -199,7 +199,8 @@ def under_fsdp(folder):
 
 @pytest.mark.hf_fsdp
 def test_under_fsdp_it_equals_one_process_resumes_and_frees_the_unsharded_weights(tmp_path):
-    (unbroken, resumed, flat), _ = run_on_ranks(under_fsdp, tmp_path)
+    (unbroken, resumed, with_recipe, flat), _ = run_on_ranks(under_fsdp, tmp_path)
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
     assert_close(unbroken, plain_loop(linear))
-    assert_close(flat, plain_loop(linear, cfg=BY_UNIT))
+    assert_close(with_recipe, plain_recipe()[0])
+    assert_close(flat, plain_recipe(BY_UNIT)[0])

@@ -4,12 +4,55 @@ import os
 from contextlib import contextmanager
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import SequentialSampler
 
-from examples.staged_task import BATCH, CONFIG, loss_of, new_model, rows
-from optfactory import build_optimizer
+from examples.staged_task import BATCH, CONFIG, STEPS, loss_of, new_model, rows
+from optfactory import build_optimizer, step_stats
 from tests.training.runs import whole_weights
+
+# Without a length, which each trainer must supply. Every step is clipped.
+RECIPE = {
+    "name": "decoupled_adamw",
+    "lr": 3e-3,
+    "eps": 1e-3,
+    "weight_decay": 1e-4,
+    "schedule": {"name": "cosine", "warmup": "25%", "floor": 0.1},
+    "clip_grad_norm": 0.05,
+    "param_groups": [
+        {"name": "table", "role": "embedding", "schedule": {"name": "linear", "warmup": "0.5ep"}}
+    ],
+}
+WHOLE_RECIPE = RECIPE | {
+    "on_nonfinite": "skip",
+    "monitor_every": "25%",
+    "stages": [
+        {"name": "probe", "steps": "0.25ep", "train_only": {"role": "head"}, "lr_scale": 2},
+        {"name": "tune", "unfreeze_every": "17%", "warmup_steps": 2},
+    ],
+}
+
+
+def plain_recipe(cfg=WHOLE_RECIPE, model=None):
+    """The weights, and `step_stats` after each step."""
+    model, stats = model or new_model(), []
+    optimizer = build_optimizer(model, cfg, total_steps=STEPS, steps_per_epoch=STEPS)
+    for tokens in rows().split(BATCH):
+        loss_of(model, tokens).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        stats.append(step_stats(optimizer))
+    return weights_of(model), stats
+
+
+def assert_logged(found, stats):
+    """`found` has the metrics of each step, counted from 1, in which any norm of a group was logged."""
+    assert sorted(found) == [3, 6, 9, 12]
+    for step, metrics in found.items():
+        expected = {key: value for key, value in stats[step - 1].items() if key != "step"}
+        assert {key: float(metrics[key]) for key in expected} == pytest.approx(expected, rel=1e-2)
 
 
 def weights_of(model):
@@ -57,3 +100,8 @@ def accelerate_with_fsdp(plugin):
     own_init = Accelerator.__init__
     with mock.patch.object(Accelerator, "__init__", init):
         yield
+
+
+def in_order(trainer, *args):
+    """For transformers' `_get_train_sampler`. Version 4 has no argument that turns shuffling off."""
+    return SequentialSampler(trainer.train_dataset)
