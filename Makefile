@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTHON310 ?= python3.10
 SLOW_TRAINERS = foundry or deepspeed or trl or hf_fsdp
 
-.PHONY: demo test test-composer test-foundry test-deepspeed test-oldest test-newest lint test-install benchmark
+.PHONY: demo test test-composer test-foundry test-deepspeed test-oldest test-newest lint test-install benchmark benchmark-muon
 
 demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
 	.venv-demo/bin/python -m examples.demo $(if $(MODEL),--model $(MODEL)) $(if $(CONFIG),--config $(CONFIG))
@@ -42,6 +42,11 @@ benchmark: .venv/ready
 	.venv/bin/python -m benchmarks.planning
 	.venv/bin/python -m benchmarks.step
 
+# timm needs a torchvision that fits its torch, which the newest has.
+benchmark-muon: .venv-newest/ready
+	.venv-newest/bin/python -m benchmarks.muon
+	.venv-newest/bin/python -m benchmarks.muon_loss
+
 .venv/ready: setup.py requirements/common.txt requirements/dev.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/pip install -q -r requirements/dev.txt -e .
@@ -76,7 +81,7 @@ benchmark: .venv/ready
 .venv-newest/ready: setup.py requirements/common.txt
 	$(PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install -q uv
-	.venv-newest/bin/uv pip install -q -p .venv-newest -r requirements/common.txt torchao -e .
+	.venv-newest/bin/uv pip install -q -p .venv-newest -r requirements/common.txt timm torchao -e .
 	touch $@
 
 .venv-demo/ready: setup.py

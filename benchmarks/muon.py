@@ -103,7 +103,7 @@ def accuracy(
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="cpu", type=torch.device)
-    parser.add_argument("--blocks", default=4, type=int, help="how many of GPT-2's 12 equal blocks")
+    parser.add_argument("--blocks", default=12, type=int, help="how many of GPT-2's 12 equal blocks")
     parser.add_argument("--seconds", default=20, type=float, help="for each kind of work")
     args = parser.parse_args(argv)
     makers = optimizers()

@@ -99,6 +99,23 @@ def test_hooks_that_are_set_aside_do_not_fire_and_come_back():
     assert calls == [optimizer]
 
 
+def test_step_hooks_can_be_set_aside_too():
+    optimizer, calls = new_sgd(), []
+    optimizer.register_step_post_hook(lambda *_: calls.append("after"))
+    with private.hooks_set_aside(optimizer, "step"):
+        optimizer.step()
+    optimizer.step()
+    assert calls == ["after"]
+
+
+def test_norms_and_products_of_many_tensors_at_once():
+    tensors = [torch.full((4,), 300.0, dtype=torch.float16), torch.zeros(0, dtype=torch.float16)]
+    norms = torch.stack(private.each_norm(tensors, torch.float32))
+    torch.testing.assert_close(norms, torch.tensor([600.0, 0.0]))
+    private.multiply_each(tensors, torch.tensor(0.5))
+    assert tensors[0].tolist() == [150] * 4
+
+
 def test_a_scheduler_looks_for_its_mark_between_reading_and_setting_the_rates():
     source = inspect.getsource(torch.optim.lr_scheduler.LRScheduler.__init__)
     assert (

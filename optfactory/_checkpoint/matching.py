@@ -24,6 +24,7 @@ from optfactory._plan.timeline import Position
 from optfactory._problems import count, some, warn
 from optfactory.optim._base import MOMENT_KEYS
 from optfactory.optim._groups import Entry, algorithm_of, entries
+from optfactory.optim._muon import PARAM_LAYOUTS
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import sharded_like
 
@@ -255,7 +256,8 @@ class StateMatcher:
         planned = self._run.planned_options.get(group.get("name", ""))
         if planned is not None and not factory_of(self._run, group).has_known_state:
             return planned
-        return dict.fromkeys([*self._spec(group).defaults, *(planned or ()), "maximize"])
+        keys = [*self._spec(group).defaults, *(planned or ()), "maximize"]
+        return dict.fromkeys(key for key in keys if key != PARAM_LAYOUTS)
 
     def _spec(self, group: Group, saved: Group | None = None) -> StateSpec:
         """What the live group's algorithm keeps under the live options, or under the `saved` ones."""

@@ -95,16 +95,22 @@ def _through_copies(shares: list[list[Piece]], axis: Axis, inner: Sequence[Axis]
     me = axis.ranks.rank()
     orthogonalize_on_owners(shares[me], inner)
     tensors = [[piece.tensor for piece in share] for share in shares]
-    longest = max(sum(map(Tensor.numel, share)) for share in tensors)
-    if not longest:
+    sizes = [sum(map(Tensor.numel, share)) for share in tensors]
+    if not any(sizes):
         return
-    wire = tensors[0][0].new_empty(len(shares), longest, device=axis.device)
-    for view, tensor in zip(_views(wire[me], tensors[me]), tensors[me], strict=True):
-        view.copy_(tensor)
-    dist.all_gather(list(_bytes(wire)), _bytes(wire[me]).clone(), group=axis.ranks)
+    # A gather pads all shares to the longest. Where most ranks have none, summing over zeros moves less.
+    gathers = max(sizes) * len(sizes) <= 2 * sum(sizes)
+    sizes = [max(sizes)] * len(sizes) if gathers else sizes
+    wire = tensors[0][0].new_zeros(sum(sizes), device=axis.device)
+    parts = wire.split(sizes)
+    _pack(parts[me], tensors[me])
+    if gathers:
+        dist.all_gather(list(map(_bytes, parts)), _bytes(parts[me]).clone(), group=axis.ranks)
+    else:
+        dist.all_reduce(_bytes(wire), group=axis.ranks)
     for rank, share in enumerate(tensors):
         if rank != me:
-            _unpack(wire[rank], share)
+            _unpack(parts[rank], share)
 
 
 def _through_shards(shares: list[list[Piece]], axis: Axis, inner: Sequence[Axis]) -> None:
@@ -126,8 +132,7 @@ def _through_shards(shares: list[list[Piece]], axis: Axis, inner: Sequence[Axis]
     dist.all_to_all_single(_bytes(own_wire), _bytes(outer_wire), own_sizes, outer_sizes, group=axis.ranks)
     _unpack(own_wire, in_order)
     orthogonalize_on_owners(wholes, inner)
-    for view, part in zip(_views(own_wire, in_order), in_order, strict=True):
-        view.copy_(part)
+    _pack(own_wire, in_order)
     dist.all_to_all_single(_bytes(outer_wire), _bytes(own_wire), outer_sizes, own_sizes, group=axis.ranks)
     _unpack(outer_wire, tensors)
 
@@ -137,6 +142,11 @@ def _views(wire: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     sizes = [tensor.numel() for tensor in tensors]
     runs = wire[: sum(sizes)].split(sizes) if sizes else ()
     return [run.view(tensor.shape) for run, tensor in zip(runs, tensors, strict=True)]
+
+
+def _pack(wire: Tensor, tensors: list[Tensor]) -> None:
+    for tensor, view in zip(tensors, _views(wire, tensors), strict=True):
+        view.copy_(tensor)
 
 
 def _unpack(wire: Tensor, tensors: list[Tensor]) -> None:

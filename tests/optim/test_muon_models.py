@@ -180,7 +180,6 @@ def test_a_staged_run_resumes_bit_for_bit(dcp, dtype, tmp_path):
     assert_same_weights(run.until(STEPS), new_run().until(STEPS))
 
 
-@pytest.mark.filterwarnings("ignore:.*param_layouts is:optfactory.ConfigWarning")
 @pytest.mark.parametrize(
     "load", [load_optimizer_state, lambda optimizer, saved: optimizer.load_state_dict(saved)]
 )

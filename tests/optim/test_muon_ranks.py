@@ -33,6 +33,10 @@ CONFIG = {
     ],
 }
 
+WITH_ROWS = CONFIG | {
+    "disable_grad": [{"modules": "experts", "rows": "1-2"}, {"modules": "down.weight", "rows": "2-4"}]
+}
+
 
 class Layer(nn.Module):
     """Odd sizes make uneven shards, and the gate's one row an empty one."""
@@ -66,12 +70,12 @@ def counted():
     counts.update(flops=flops.get_total_flops(), collectives=gather.call_count + exchange.call_count)
 
 
-def new_run(kind, dtype=torch.float64):
+def new_run(kind, dtype=torch.float64, cfg=CONFIG):
     model, rows = new_model(dtype), slice(None) if kind == "alone" else slice(dist.get_rank(), None, 2)
     if kind == "fsdp2":
         for module in (model[1], model[2], model):
             fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
-    run = Run(CONFIG, model, rows)
+    run = Run(cfg, model, rows)
     if kind == "ddp":
         run.model = DistributedDataParallel(model)
     return run
@@ -108,6 +112,7 @@ def zeros(shape, count=4, mesh=None, placements=None, dtype=torch.float64):
 
 def on_two_ranks(folder):
     found = {kind: last_step(new_run(kind)) for kind in ("ddp", "fsdp2")}
+    found["rows"] = [last_step(new_run(kind, cfg=WITH_ROWS))[0] for kind in ("ddp", "fsdp2")]
     found["ddp bfloat16"] = last_step(new_run("ddp", torch.bfloat16))
     new_run("fsdp2").until(2).save_dcp(folder / "two")
     found["resumed"] = last_step(new_run("fsdp2").load_dcp(folder / "two"))
@@ -161,6 +166,14 @@ def test_two_ranks_share_the_work_and_reach_the_weights_of_one(ranks, kind, coll
         assert 0 < counts["flops"] <= 0.6 * alone["flops"]
         assert counts["collectives"] == collectives
     assert sum(rank[kind][1]["flops"] for rank in ranks) == alone["flops"]
+
+
+def test_held_rows_and_experts_stay_and_the_others_move_as_in_one_process(ranks):
+    alone, start = last_step(new_run("alone", cfg=WITH_ROWS))[0], whole_weights(new_model())
+    torch.testing.assert_close(ranks[1]["rows"], [alone] * 2)
+    for weights in (alone, *ranks[1]["rows"]):
+        for name, held in [("1.experts", [1, 2]), ("2.down.weight", [2, 3, 4])]:
+            assert [at for at, row in enumerate(weights[name]) if row.equal(start[name][at])] == held
 
 
 def test_bfloat16_replicas_stay_identical(ranks):
@@ -224,12 +237,16 @@ def on_four_ranks():
     hybrid = fully_shard(mlps(), mesh=mesh)
     styles = {str(at): RowwiseParallel() if at % 2 else ColwiseParallel() for at in range(8)}
     parallel = fully_shard(parallelize_module(mlps(), mesh["tp"], styles), mesh=mesh["dp"])
-    return [bare_step(list(model.parameters())) for model in (hybrid, parallel)]
+    shared = [bare_step(list(model.parameters())) for model in (hybrid, parallel)]
+    return shared, bare_step(zeros((5, 6), 1), replicas="all")
 
 
 def test_hybrid_sharding_and_tensor_parallelism_share_the_work_among_four():
     expected, alone = bare_step(list(mlps().parameters()))
-    for rank in run_on_ranks(on_four_ranks, world_size=4):
-        for weights, counts in rank:
+    lone, _ = bare_step(zeros((5, 6), 1))
+    for shared, (of_one_owner, calls) in run_on_ranks(on_four_ranks, world_size=4):
+        assert_equal(of_one_owner, lone)
+        assert calls["collectives"] == 0  # No gather, which would be three quarters padding.
+        for weights, counts in shared:
             torch.testing.assert_close(weights, expected)
             assert counts["flops"] == alone["flops"] / 4

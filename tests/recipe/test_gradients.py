@@ -167,7 +167,8 @@ def test_stats_are_those_of_every_nth_step(name):
                 [p.grad for p in model.parameters() if p.requires_grad]
             ).item()
         optimizer.step()
-        after = weights(model) if step == 2 else locals().get("after")
+        if step == 2:
+            after = weights(model)
     table = after.pop("tok_embeddings.weight")
     assert step_stats(optimizer) == pytest.approx(
         {
