@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTHON310 ?= python3.10
 SLOW_TRAINERS = foundry or deepspeed or trl or hf_fsdp
 
-.PHONY: demo test test-composer test-foundry test-deepspeed test-oldest test-newest lint test-install benchmark benchmark-muon
+.PHONY: demo test test-composer test-foundry test-deepspeed test-oldest test-newest lint test-install benchmark benchmark-muon gpu-check
 
 demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
 	.venv-demo/bin/python -m examples.demo $(if $(MODEL),--model $(MODEL)) $(if $(CONFIG),--config $(CONFIG))
@@ -38,9 +38,14 @@ lint: .venv/ready
 test-install: .venv/ready
 	bash .ci/install .venv/bin/python
 
-benchmark: .venv/ready
-	.venv/bin/python -m benchmarks.planning
-	.venv/bin/python -m benchmarks.step
+# DeepSpeed looks for its ninja on the path.
+benchmark: .venv-benchmark/ready
+	.venv-benchmark/bin/python -m benchmarks.planning
+	PATH="$(CURDIR)/.venv-benchmark/bin:$$PATH" .venv-benchmark/bin/python -m benchmarks.step $(ARGS)
+
+# A rented machine has its own CUDA build of torch, so this target alone makes no environment.
+gpu-check:
+	bash .ci/gpu-check $(PYTHON) $(or $(FIGURES),gpu-check.txt)
 
 # timm needs a torchvision that fits its torch, which the newest has.
 benchmark-muon: .venv-newest/ready
@@ -70,6 +75,12 @@ benchmark-muon: .venv-newest/ready
 	$(PYTHON) -m venv .venv-deepspeed
 	.venv-deepspeed/bin/pip install -q --no-compile uv torch==2.13.0
 	DS_ACCELERATOR=cpu .venv-deepspeed/bin/uv pip install -q -p .venv-deepspeed -r requirements/deepspeed.txt -e .
+	touch $@
+
+.venv-benchmark/ready: setup.py requirements/benchmark.txt
+	$(PYTHON) -m venv .venv-benchmark
+	.venv-benchmark/bin/pip install -q --no-compile uv torch==2.13.0
+	DS_ACCELERATOR=cpu .venv-benchmark/bin/uv pip install -q -p .venv-benchmark -r requirements/benchmark.txt -e ".[hf]"
 	touch $@
 
 .venv-oldest/ready: setup.py requirements/oldest.txt

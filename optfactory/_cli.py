@@ -59,6 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     explain.add_argument("--model", required=True, help=_MODEL_HELP)
     explain.add_argument("--params", action="store_true", help="show which rules won and lost each parameter")
+    explain.add_argument(
+        "--ranks", type=_positive, metavar="N", help="also show the memory of one of N fully sharded ranks"
+    )
     explain.add_argument("--json", action="store_true", help="print the whole plan as JSON")
     explain.add_argument(
         "--plot", metavar="FILE", help="save the rates over the run as a picture (needs matplotlib)"
@@ -98,6 +101,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"a whole number above 0 is needed, not {quoted(text)}")
+    return int(text)
+
+
 def _explain(args: argparse.Namespace) -> int:
     from optfactory._source.layering import load_block
     from optfactory._spec.keys import known_keys
@@ -116,15 +125,20 @@ def _explain(args: argparse.Namespace) -> int:
     from rich.console import Console
 
     from optfactory._api import plan_block
+    from optfactory._explain.drawing import for_terminal
+    from optfactory._explain.report import memory_section
 
     with redirect_stdout(sys.stderr):  # What a model prints must not end up in the JSON.
         plan = plan_block(_load_model(args), block, problems)
     if args.plot:
         _save_plot(plan, args.plot)
     if args.json:
-        print(json.dumps(plan.to_dict(), indent=2))
+        of_a_rank = {"memory_of_a_rank": plan._memory(args.ranks).plain()} if args.ranks else {}
+        print(json.dumps(plan.to_dict() | of_a_rank, indent=2))
     else:
         Console().print(plan.__rich__(with_params=args.params))
+        if args.ranks:
+            Console().print("", for_terminal([memory_section(plan._memory(args.ranks))]))
     if args.strict and plan.warnings:
         raise ConfigError(f"--strict: the plan has {count(len(plan.warnings), 'warning')}.")
     return 0

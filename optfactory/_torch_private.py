@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,10 @@ def members(module: nn.Module) -> tuple[dict[str, nn.Parameter | None], dict[str
 # Tensors.
 
 
+def has_lazy_zeros(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
 def has_lazy_values(tensor: Tensor) -> bool:
     """Autograd may hand over zeros that have no memory, or a negation that is only a flag."""
     return tensor._is_zerotensor() or tensor.is_neg()
@@ -52,6 +57,11 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     guards: Any = torch._C._dynamo.guards.TensorGuards
     check: Callable[..., bool] = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     return check
+
+
+def native_library() -> ctypes.CDLL:
+    """torch's compiled module. On Linux it leads to the symbols of the OpenMP runtime that torch uses."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 # torch.compile. The public decorator imports the compiler at once, which takes seconds.

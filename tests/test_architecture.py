@@ -12,6 +12,7 @@ PACKAGE = Path(optfactory.__file__).parent
 # Each part may import only from those before it.
 ORDER = [
     "_problems",
+    "_heap",
     "_torch_private",
     "_model",
     "_source",

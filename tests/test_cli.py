@@ -46,6 +46,17 @@ def test_files_and_overrides_stand_before_or_after_the_options(explain, write):
     assert (options["eps"], options["lr"], options["weight_decay"]) == (0.5, 2, 0)
 
 
+def test_ranks_adds_the_memory_of_one_rank(explain, capsys):
+    title, _, row = explain(*MODEL, "--ranks", 4)[1].splitlines()[-3:]
+    assert "one of 4 fully sharded ranks" in title
+    assert row.split()[::2] == ["5.9", "5.9", "11.7", "23.4"]
+    whole = json.loads(explain(*MODEL, "--ranks", 4, "--json")[1])
+    assert (whole["memory"][0]["weights"], whole["memory_of_a_rank"][0]["weights"]) == (24000, 6000)
+    with pytest.raises(SystemExit):
+        explain(*MODEL, "--ranks", 0)
+    assert "--ranks: a whole number above 0" in capsys.readouterr().err
+
+
 def test_strict_fails_on_warnings_only(explain):
     assert explain(*MODEL, "--strict")[::2] == (1, "--strict: the plan has 1 warning.\n")
     assert explain(*MODEL, "--strict", "on_overlap=ignore")[0] == 0

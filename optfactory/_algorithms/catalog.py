@@ -38,7 +38,7 @@ def _describe(name: str, cls: type[Optimizer]) -> Algorithm:
         arguments |= {
             key: replace(arguments[key], is_listed=False) for key in cls._listed_when_set & arguments.keys()
         }
-    is_lion = "lion" in cls.__name__.lower()
+    ignores = frozenset({"eps"} - arguments.keys() if "lion" in cls.__name__.lower() else ())
     return Algorithm(
         name=name,
         cls=cls,
@@ -46,7 +46,7 @@ def _describe(name: str, cls: type[Optimizer]) -> Algorithm:
         arguments=arguments,
         trial=partial(_trial, cls),
         decay=partial(_decay, cls) if "weight_decay" in arguments else lambda options: None,
-        ignores=frozenset({"eps"} - arguments.keys() if is_lion else ()),
+        ignores=ignores | cls._ignored if issubclass(cls, BaseOptimizer) else ignores,
         needs_one_rate=partial(_needs_one_rate, cls),
         second_moments=partial(_second_moments, cls),
         takes_any_argument=takes_any_argument,

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from optfactory import optim
 from optfactory._problems import Place, did_you_mean, nearest, quoted
+from optfactory.optim._lion import DecoupledLionW_8bit
 
 OptimizerClass = TypeVar("OptimizerClass", bound=type[Optimizer])
 
@@ -28,6 +29,7 @@ def _is_optimizer(thing: Any) -> bool:
 
 _classes: dict[str, type[Optimizer]] = {
     "decoupled_lionw": optim.DecoupledLionW,
+    "decoupled_lionw_8b": DecoupledLionW_8bit,
     "decoupled_adamw": optim.DecoupledAdamW,
     "decoupled_sgdw": optim.DecoupledSGDW,
     "decoupled_muon": optim.DecoupledMuon,

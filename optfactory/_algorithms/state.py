@@ -18,6 +18,7 @@ from torch import Tensor
 
 from optfactory._algorithms.factory import OptimizerFactory, small_tensor
 from optfactory.optim._base import MOMENT_KEYS, BaseOptimizer
+from optfactory.optim._moments import by_moment, wrong_codes
 from optfactory.optim._options import Group, State
 
 _SECOND_MOMENT = re.compile(r"(^|_)(sq|square|var|variance|sum)($|_)")
@@ -63,7 +64,9 @@ class StateSpec:
     def wrong_value(self, state: State, param: Tensor) -> str:
         if not self._factory.has_known_state:
             return self._wrong_moment(state, param)
-        small = small_tensor(param.ndim)
+        if fault := wrong_codes(state, param):
+            return fault
+        small, state = small_tensor(param.ndim), by_moment(state)
         for key, like in (self._small_sample(param) or {}).items():
             if (value := state.get(key)) is None or like is None:
                 continue
@@ -99,10 +102,9 @@ class StateSpec:
 
     def _keys(self, state: State, upgraded: bool = True) -> set[str]:
         if upgraded and isinstance(self._optimizer, BaseOptimizer):
-            with suppress(
-                TypeError, ValueError, RuntimeError
-            ):  # `wrong_value` names a value of the wrong type.
-                state = self._optimizer._upgrade_state(state)
+            # `wrong_value` names a value of the wrong type.
+            with suppress(TypeError, ValueError, RuntimeError):
+                state = by_moment(self._optimizer._upgrade_state(state))
         return {key for key, value in state.items() if value is not None}
 
     def _small_sample(self, param: Tensor) -> State | None:
@@ -122,7 +124,8 @@ class StateSpec:
 
 def state_bytes(factory: OptimizerFactory, options: Group, shape: Sequence[int], dtype: str) -> int | None:
     """The size of one parameter's state, without its counters. None where it would be a guess."""
-    if factory.has_known_state:
+    is_scaled_up = factory.has_known_state and not issubclass(factory.cls, BaseOptimizer)
+    if is_scaled_up:
         like = small_tensor(len(shape), getattr(torch, dtype))
     else:
         like = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device="meta")
@@ -132,7 +135,7 @@ def state_bytes(factory: OptimizerFactory, options: Group, shape: Sequence[int],
     if not all(type(value) in (Tensor, str, type(None)) or isinstance(value, Number) for value in values):
         return None  # A quantised tensor or an object does not tell its size.
     tensors = [value for value in values if isinstance(value, Tensor) and value.ndim]
-    if factory.has_known_state:
+    if is_scaled_up:
         return sum(
             math.prod(_scaled_shape(tensor, like, shape)) * tensor.element_size() for tensor in tensors
         )

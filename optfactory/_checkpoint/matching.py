@@ -22,8 +22,9 @@ from optfactory._checkpoint.reading import SavedParam, read_saved
 from optfactory._checkpoint.settings import changed_options, own_counters, resumed_group, watched_options
 from optfactory._plan.timeline import Position
 from optfactory._problems import count, some, warn
-from optfactory.optim._base import MOMENT_KEYS
+from optfactory.optim._base import MOMENT_KEYS, BaseOptimizer
 from optfactory.optim._groups import Entry, algorithm_of, entries
+from optfactory.optim._moments import without_codes, wrong_codes
 from optfactory.optim._muon import PARAM_LAYOUTS
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import sharded_like
@@ -89,6 +90,8 @@ class StateMatcher:
         shares_algorithm = not self._run.factories.keys().isdisjoint(
             p.group.get("optimizer") for p in self._saved
         )
+        for name in filter(saved.__contains__, trained):
+            self._decode_for_other_classes(saved[name], self._live[name])
         states = {
             name: saved[name].state
             for name in trained
@@ -153,6 +156,16 @@ class StateMatcher:
         return group | own_counters(source)
 
     # Whether a parameter's state is whole, and fits.
+
+    def _decode_for_other_classes(self, param: SavedParam, entry: Entry) -> None:
+        """Ours convert eight-bit moments as they load them."""
+        is_ours = issubclass(factory_of(self._run, entry.group).cls, BaseOptimizer)
+        if (
+            not is_ours
+            and param.group.get("state_dtype") == "int8"
+            and not wrong_codes(param.state, entry.param)
+        ):
+            param.state = without_codes(param.state, entry.param)
 
     def _carries(self, param: SavedParam, entry: Entry, shares_algorithm: bool) -> bool:
         """Whether its state fits the live options. State that fits neither those nor its own is an error."""

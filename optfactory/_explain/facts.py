@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Set
 from functools import cached_property
 from typing import NamedTuple
 
-from optfactory._algorithms.factory import OptimizerFactory
-from optfactory._algorithms.state import state_bytes
+from optfactory._explain.memory import Memory
 from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
 
 
@@ -40,6 +38,10 @@ class Facts:
     @cached_property
     def sizes(self) -> list[int]:
         return [math.prod(info.shape) for info in self.params]
+
+    @cached_property
+    def memory(self) -> Memory:
+        return Memory(self.decisions)
 
     @cached_property
     def groups(self) -> dict[int, GroupDecision]:
@@ -73,15 +75,7 @@ class Facts:
 
     def state_bytes(self, group: GroupDecision) -> int | None:
         """Its state's size once every stage has run. None for an optimizer that does not show it."""
-        factory = OptimizerFactory(group.settings.algorithm.cls, group.settings.given)
-        kinds = Counter(
-            (self.params[at].shape, self.params[at].dtype) for at in group.members if at in self.trained
-        )
-        sizes = [
-            (state_bytes(factory, dict(group.settings.extra), shape, dtype), copies)
-            for (shape, dtype), copies in kinds.items()
-        ]
-        return None if any(size is None for size, _ in sizes) else sum((size or 0) * n for size, n in sizes)
+        return self.memory.state(group, self.trained)
 
     def reason(self, at: int) -> Reason:
         decisions, start = self.decisions, self.decisions.stages[0]

@@ -14,6 +14,7 @@ from rich.console import RenderableType
 from optfactory._explain import report
 from optfactory._explain.drawing import Section, as_html, as_text, for_terminal
 from optfactory._explain.facts import Facts, Reason
+from optfactory._explain.memory import Memory
 from optfactory._explain.rates import plot_rates
 from optfactory._plan.decisions import Decisions
 from optfactory._problems import did_you_mean, nearest, printable
@@ -149,6 +150,7 @@ class Plan:
                     facts.trainable_at_start, decisions.stages[0]
                 ).items()
             },
+            "memory": facts.memory.plain(),
             **({"rows": _jsonable(decisions.timeline.rows)} if decisions.timeline.rows else {}),
             "stages": [_jsonable(_set_only(vars(stage))) for stage in self.stages],
             **({"recipe": _jsonable(self.recipe)} if self.recipe else {}),
@@ -214,6 +216,9 @@ class Plan:
 
     def _repr_html_(self) -> str:
         return as_html(self._sections)
+
+    def _memory(self, ranks: int) -> Memory:
+        return Memory(self._facts.decisions, ranks)
 
     def _plot_rates(self, axes: Any) -> None:
         plot_rates(self._facts.decisions, axes)

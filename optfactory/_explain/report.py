@@ -8,6 +8,7 @@ from typing import Any
 from optfactory._explain.drawing import Cell, Piece, Section
 from optfactory._explain.facts import Facts, Total
 from optfactory._explain.folding import fold
+from optfactory._explain.memory import Memory, known_sum
 from optfactory._explain.model_map import LEGEND, letter, map_sections, owner_numbers
 from optfactory._explain.rates import recipe_lines, recipe_sections
 from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
@@ -20,7 +21,7 @@ _ALWAYS_SHOWN = ("lr", "weight_decay")
 
 def sections(facts: Facts, with_params: bool = False) -> list[Section]:
     decisions = facts.decisions
-    found = [_groups(facts), *recipe_sections(decisions)]
+    found = [_groups(facts), memory_section(facts.memory), *recipe_sections(decisions)]
     for stage in decisions.stages:
         found.append(Section(_stage_title(stage.spec), lines=tuple(_totals(facts, stage))))
         found += map_sections(facts, stage.trainable)
@@ -70,9 +71,22 @@ def _groups(facts: Facts) -> Section:
     lines = [
         f"{algorithm}: {_options(options) or 'no other options'}" for algorithm, options in shared.items()
     ]
-    lines.append(f"Optimizer state: {_bytes(None if None in sizes else sum(filter(None, sizes)))}")
+    lines.append(f"Optimizer state: {_bytes(known_sum(sizes))}")
     return Section(
         "Groups", header[:width], tuple(row[:width] for row in rows), (1, 2, 3, 4, 5), tuple(lines)
+    )
+
+
+def memory_section(memory: Memory) -> Section:
+    where = f" on one of {memory.ranks:,} fully sharded ranks" if memory.ranks > 1 else ""
+    header = ("stage", "weights", "gradients", "state", "total")
+    rows = [(printable(name), *map(_bytes, (*sizes, known_sum(sizes)))) for name, *sizes in memory.by_stage()]
+    first = 0 if rows[0][0] else 1  # Without stages, the one row needs no name.
+    return Section(
+        f"Memory{where}, without activations",
+        header[first:],
+        tuple(row[first:] for row in rows),
+        tuple(range(1 - first, 5)),
     )
 
 

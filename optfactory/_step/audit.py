@@ -19,6 +19,7 @@ from optfactory._step.run import Run
 from optfactory._torch_private import refresh_fsdp2
 from optfactory.optim._batch import PLAIN
 from optfactory.optim._groups import entries, is_named
+from optfactory.optim._moments import CODES, coded_keys, finite_unless_marked
 from optfactory.optim._shards import local_values
 
 # These checks walk the model or read the state, so they run on the first steps of a stage and seldom after.
@@ -99,9 +100,13 @@ class ModelAudit(Control):
         """A sum is the cheapest pass that shows a NaN or an infinity, and each device is waited for once."""
         by_device = defaultdict(list)
         for name, param, _ in entries(optimizer):
-            for key, moment in optimizer.state.get(param, {}).items():
+            state = optimizer.state.get(param, {})
+            for key, moment in state.items():
                 if _is_moment(moment, param):
                     by_device[moment.device].append((name, param, key, local_values(moment)))
+            for key in coded_keys(state):
+                mark = finite_unless_marked(local_values(state[key + CODES]))
+                by_device[mark.device].append((name, param, key, mark))
         spoilt: dict[str, str] = {}
         for moments in by_device.values():
             are_finite = torch.stack([moment.sum().isfinite() for *_, moment in moments]).tolist()

@@ -15,6 +15,7 @@ from optfactory._model.inventory import named_parameters
 from optfactory._plan.decisions import Decisions
 from optfactory._plan.timeline import Position
 from optfactory._spec.spec import Settings
+from optfactory._step.devices import check_capturable
 from optfactory._step.driver import Driver
 from optfactory._step.layouts import add_layouts
 from optfactory._step.run import Run
@@ -31,6 +32,7 @@ def build(
 
     On an error the model is left as it was.
     """
+    check_capturable(decisions, params)
     groups = _groups(decisions, params)
     factories = {
         name: OptimizerFactory(settings.algorithm.cls, settings.given)

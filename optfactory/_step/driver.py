@@ -34,7 +34,7 @@ from optfactory._torch_private import (
     step_without_hooks,
     with_step_hooks,
 )
-from optfactory.optim._base import has_known_state
+from optfactory.optim._base import has_known_state, refuse_capture
 from optfactory.optim._shards import local_values, sum_over_shards
 
 CONTROLS: Sequence[type[Control]] = (
@@ -120,6 +120,8 @@ class Driver:
             return None
         if self.run.is_new and closure is None and self._only_makes_state(optimizer):
             return None
+        if self.run.stages or self.run.timeline.counts_steps:
+            refuse_capture("A step with stages, a schedule, monitoring or skipping")
         if self.run.awaits_length:
             raise RuntimeError(
                 "This optimizer waits for the length of the run. Give Composer's Trainer algorithms=[StagedTraining()]."

@@ -24,6 +24,7 @@ from optfactory._step.run import Run
 from optfactory.optim._elementwise import ElementwiseOptimizer
 from optfactory.optim._groups import algorithm_of, entries
 from optfactory.optim._mixed import member_for
+from optfactory.optim._moments import view_of_rows
 from optfactory.optim._options import Group
 from optfactory.optim._shards import local_values
 
@@ -96,14 +97,11 @@ def _row_views(
     state = algorithm._state_for_a_step(optimizer.state.get(param, {}), param, group)
     if state:
         optimizer.state[param] = state
-    moments = [
-        key for key, value in state.items() if isinstance(value, Tensor) and value.shape == param.shape
-    ]
     grad, views = local_values(param.grad).to_dense(), []
     for start, stop, factor in (run for run in runs if run[2]):
-        view = local_values(param.detach())[start:stop].detach().requires_grad_()
+        view, moments = view_of_rows(param, state, start, stop)
         view.grad = grad[start:stop]
-        optimizer.state[view] = state | {key: local_values(state[key])[start:stop] for key in moments}
+        optimizer.state[view] = state | moments
         views.append((view, factor))
     try:
         yield views

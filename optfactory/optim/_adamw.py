@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import ClassVar
 
+import numpy as np
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from optfactory.optim._arithmetic import Coefficients, Formula, adam, adam_direction, amsgrad
-from optfactory.optim._elementwise import ElementwiseOptimizer, descent
+from optfactory.optim._elementwise import ElementwiseOptimizer, Phase, descent
 from optfactory.optim._options import (
     COMMON,
     FLAG,
@@ -73,7 +73,7 @@ class DecoupledAdamW(ElementwiseOptimizer):
     def _counts_steps(self, group: Group) -> bool:
         return True
 
-    def _coefficients(self, group: Group, phase: float) -> Coefficients:
+    def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
         beta1, beta2 = map(float, group["betas"])
         return (
             *self._keep_and_lr(group),
@@ -89,7 +89,9 @@ class DecoupledAdamW(ElementwiseOptimizer):
         return adam_direction(moments[0], moments[-1], *_corrections(group, max(state["step"], 1)))
 
 
-def _corrections(group: Group, step: float) -> tuple[float, float, float]:
+def _corrections(group: Group, step: Phase) -> tuple[float, float, float]:
     """The factors that undo the bias of the first moment and of the second one's root, and `eps`."""
     beta1, beta2 = map(float, group["betas"])
-    return 1 / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step), group["eps"]
+    # Unlike NumPy's `power`, this gives the bits of Python's on every processor.
+    bias1, bias2 = 1 - np.float_power(beta1, step), 1 - np.float_power(beta2, step)
+    return 1 / bias1, 1 / np.sqrt(bias2), group["eps"]

@@ -15,6 +15,7 @@ from optfactory.optim import _kernels
 from optfactory.optim._arithmetic import Coefficients, Formula, gradient, next_moment
 from optfactory.optim._base import StateFields
 from optfactory.optim._batch import Batch
+from optfactory.optim._elementwise import Phase
 from optfactory.optim._lion import LION, BaseLion
 from optfactory.optim._metrics import Metrics
 from optfactory.optim._options import (
@@ -44,8 +45,8 @@ class _WatchfulLion(BaseLion):
         """Record whether `norm` is above `limit`, and return the parameter's phase."""
         raise NotImplementedError
 
-    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
-        return {**super()._state_fields(group, dtype), self._tracker: list}
+    def _state_fields(self, group: Group, param: Tensor) -> StateFields:
+        return {**super()._state_fields(group, param), self._tracker: list}
 
     def _upgrade_state(self, state: State) -> State:
         state = super()._upgrade_state(state)
@@ -123,8 +124,8 @@ class DecoupledAdaLRLion(_WatchfulLion):
     def _counts_steps(self, group: Group) -> bool:
         return True
 
-    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
-        return {**super()._state_fields(group, dtype), "outlier_timestamp": list}
+    def _state_fields(self, group: Group, param: Tensor) -> StateFields:
+        return {**super()._state_fields(group, param), "outlier_timestamp": list}
 
     def _react(self, group: Group, state: State, norm: float, limit: float) -> float:
         now = state["step"] - 1
@@ -135,7 +136,7 @@ class DecoupledAdaLRLion(_WatchfulLion):
     def _lr_scale(self, group: Group, state: State) -> float:
         return float(max(group["min_scale"], group["lr_penalty"] ** len(state["outlier_timestamp"])))
 
-    def _coefficients(self, group: Group, phase: float) -> Coefficients:
+    def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
         return self._lion_coefficients(group, scale=phase)
 
     def report_per_parameter_metrics(self, param: Tensor, name: str, optimizer_metrics: Metrics) -> Metrics:
@@ -178,8 +179,8 @@ class DecoupledClipLion(_WatchfulLion):
     def _formula(self, group: Group) -> Formula:
         return LION._replace(measure=gradient)
 
-    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
-        return {**super()._state_fields(group, dtype), "clipped_batches": int}
+    def _state_fields(self, group: Group, param: Tensor) -> StateFields:
+        return {**super()._state_fields(group, param), "clipped_batches": int}
 
     def _upgrade_state(self, state: State) -> State:
         counts = {key: int(value) for key, value in state.items() if key == "clipped_batches"}
@@ -189,7 +190,7 @@ class DecoupledClipLion(_WatchfulLion):
         state["clipped_batches"] += norm > limit
         return limit / norm if norm > limit else 1.0
 
-    def _coefficients(self, group: Group, phase: float) -> Coefficients:
+    def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
         return self._lion_coefficients(group, clip=phase)
 
     def report_per_parameter_metrics(self, param: Tensor, name: str, optimizer_metrics: Metrics) -> Metrics:

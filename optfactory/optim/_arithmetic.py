@@ -1,8 +1,9 @@
 """What happens to one element in a step, written once for every back end.
 
-As they stand, these functions are torch code, and the reference back end calls them on whole tensors.
+As they stand, these functions are torch code, and the reference back end calls them on tensors.
 The fused back ends compile the same source with their own versions of the primitives, so all below the
 primitives keeps to what torch, `Lanes` and Triton share: operators, tuples and calls within this module.
+Triton's `/` is approximate, so a formula divides with `divide`.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, lerp, maximum, sign, sqrt, where
+from torch import Tensor, divide, lerp, maximum, sign, sqrt, where
 
 Values = tuple[Tensor, ...]
 Coefficients = tuple[float, ...]
@@ -33,11 +34,15 @@ class Formula(NamedTuple):
     """From the same arguments to a quantity whose norm the optimizer wants before it updates."""
 
 
-# Primitives, beside the five imported from torch.
+# Primitives, beside the six imported from torch.
 
 
 def to_bits(value: Tensor) -> Tensor:
     return value.view(torch.int32)
+
+
+def from_bits(bits: Tensor) -> Tensor:
+    return bits.view(torch.float32)
 
 
 # Updates.
@@ -70,7 +75,7 @@ def amsgrad(values: Values, coefficients: Coefficients) -> Values:
 
 
 def adam_direction(first: Tensor, second: Tensor, unbias1: float, unbias2: float, eps: float) -> Tensor:
-    return first * unbias1 / (sqrt(second) * unbias2 + eps)
+    return divide(first * unbias1, sqrt(second) * unbias2 + eps)
 
 
 def sgd(values: Values, coefficients: Coefficients) -> Values:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, overload
 
@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from optfactory._torch_private import called_by_dcp, never_compiled
+from optfactory.optim import _moments
 from optfactory.optim._groups import GroupFinder
 from optfactory.optim._metrics import ReducesMetrics
 from optfactory.optim._options import BACKEND, COMMON, FLAG, Allowed, Backend, Group, State
 
 StateFields = dict[str, torch.dtype | type[int] | type[list[Any]]]
-"""A parameter's state by key: a tensor of the parameter's shape and this dtype, a count, or a history."""
+"""A parameter's state by key: a moment of the parameter's shape and this dtype, a count, or a history."""
 
 MOMENT_KEYS = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"}
@@ -37,6 +38,8 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
     _allowed: ClassVar[Mapping[str, Allowed]] = COMMON
     _listed_when_set: ClassVar[frozenset[str]] = frozenset({"maximize"})
     """Options that groups hold only when they are on. DCP cannot load a checkpoint that lacks a group's key."""
+    _ignored: ClassVar[frozenset[str]] = frozenset()
+    """Arguments of another library's class of this name. A config may give them, and they have no effect."""
 
     _grad_factor: Tensor | None = None
 
@@ -51,8 +54,8 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
 
     # What a subclass defines.
 
-    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
-        """The state that a parameter of `dtype` has in `group`."""
+    def _state_fields(self, group: Group, param: Tensor) -> StateFields:
+        """The state that `param` has in `group`."""
         raise NotImplementedError
 
     def _update(self) -> None:
@@ -86,16 +89,28 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
 
     # State.
 
-    def _new_state(self, param: Tensor, group: Group) -> State:
+    def _new_state(self, param: Tensor, group: Group, but: Container[str] = ()) -> State:
         """The state that `param` starts with: zeros and empty lists."""
-        return {
-            key: torch.zeros_like(param, dtype=field) if isinstance(field, torch.dtype) else field()
-            for key, field in self._state_fields(group, param.dtype).items()
-        }
+        state: State = {}
+        for key, field in self._state_fields(group, param).items():
+            if key not in but:
+                state |= (
+                    _moments.zeros(key, field, param) if isinstance(field, torch.dtype) else {key: field()}
+                )
+        return state
+
+    def _state_for_a_step(self, state: State, param: Tensor, group: Group) -> State:
+        """`state` with all that it lacks. Its moments follow a cast or a new option, as they do in a load."""
+        held, fields = _moments.by_moment(state), self._state_fields(group, param)
+        if not state or not held.keys() >= fields.keys() - {"step"}:
+            state = self._new_state(param, group, but=held) | state
+        is_cast = any(
+            isinstance(f, torch.dtype) and k in held and held[k].dtype != f for k, f in fields.items()
+        )
+        return self._adopt_state(state, param, group) if is_cast else state
 
     def _complete_state(self, param: Tensor, group: Group) -> State:
-        state: State = self._new_state(param, group) | self.state.get(param, {})
-        if state:
+        if state := self._state_for_a_step(self.state.get(param, {}), param, group):
             self.state[param] = state
         return state
 
@@ -110,10 +125,14 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
 
     def _adopt_state(self, saved: State, param: Tensor, group: Group) -> State:
         """Saved state, in the dtypes and on the device that `param` has in `group`. Other keys come along."""
-        saved = self._upgrade_state(saved)
-        fields = self._state_fields(group, param.dtype)
+        stored = self._upgrade_state(saved)
+        if fault := _moments.wrong_codes(stored, param):
+            raise ValueError(f"saved {fault}")
+        saved, fields = _moments.by_moment(stored), self._state_fields(group, param)
         state = {
-            key: _on_device_of(value, param) for key, value in saved.items() if key not in (*fields, "step")
+            key: _on_device_of(value, param)
+            for key, value in _moments.without_codes(stored, param, but=fields).items()
+            if key not in (*fields, "step")
         }
         if saved.keys().isdisjoint({*fields, *MOMENT_KEYS, "step"}):
             return state  # The parameter has not taken a step yet.
@@ -124,7 +143,7 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
             if not isinstance(field, torch.dtype):
                 state[key] = field(saved[key])
             elif getattr(saved[key], "shape", None) == param.shape:
-                state[key] = _laid_out_like(saved[key].to(param.device, field), param)
+                state |= _moments.converted(stored, key, field, param)
             else:
                 raise ValueError(f"saved {key!r} does not have its parameter's shape, {tuple(param.shape)}")
         return state
@@ -181,6 +200,7 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
     @never_compiled  # Under torch.compile too, the kernels are called as they are.
     @torch.no_grad()
     def _step(self) -> None:
+        refuse_capture(f"The step of {type(self).__name__}")
         self._forget_groups()
         if self.state or not called_by_dcp():
             self._update()
@@ -196,11 +216,12 @@ def _on_device_of(value: Any, param: Tensor) -> Any:
     return value.to(param.device) if isinstance(value, Tensor) and value.ndim else value
 
 
-def _laid_out_like(moment: Tensor, param: Tensor) -> Tensor:
-    """A kernel needs a moment's elements in the same order in memory as its weight's."""
-    if moment.stride() == param.stride():
-        return moment
-    return torch.empty_like(param, dtype=moment.dtype).copy_(moment)
+def refuse_capture(what: str) -> None:
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{what} cannot be captured in a CUDA graph: every replay would use the rates and the count of this "
+            "one step. Capture only the forward and backward passes, and call step() after each replay."
+        )
 
 
 def has_known_state(cls: type) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,17 +17,21 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from optfactory._torch_private import has_lazy_values
+from optfactory._torch_private import has_lazy_values, has_lazy_zeros
 from optfactory.optim._arithmetic import Coefficients, Formula
+from optfactory.optim._blocks import CODE_DTYPES, SCALE_DTYPE, scales_shape
+from optfactory.optim._groups import is_named
+from optfactory.optim._moments import CODES, SCALES
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import first_index, local_part
 
 PLAIN = frozenset({Tensor, nn.Parameter})
+_WITH_STORAGE = ("cpu", "cuda", "mps", "xpu")
 _Label = TypeVar("_Label", bound=Hashable)
 
 
 Memory = NDArray[np.int64]
-"""A row with each weight's number of elements on this rank, then a row of addresses for each column."""
+"""A row with each weight's number of elements on this rank, then a row of addresses for each column, scales last."""
 
 
 class KernelKey(NamedTuple):
@@ -38,7 +42,20 @@ class KernelKey(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     """Of the gradient, the weight and each moment."""
     stochastic: bool
-    """Whether what is stored as bfloat16 is rounded stochastically."""
+    """Whether what is stored as bfloat16 is rounded stochastically. Codes always are."""
+
+    @property
+    def is_coded(self) -> bool:
+        return self.dtypes[-1] in CODE_DTYPES
+
+    @property
+    def draws_bits(self) -> bool:
+        return self.stochastic or self.is_coded
+
+    @property
+    def addresses(self) -> int:
+        """How many tensors a parameter has, with its scales."""
+        return 2 * len(self.dtypes) - 2 if self.is_coded else len(self.dtypes)
 
 
 @dataclass
@@ -51,6 +68,8 @@ class Batch:
     states: list[State]
     columns: list[list[Tensor]]
     """This rank's gradients, its weights, and then each kind of moment."""
+    scales: list[list[Tensor]] = field(default_factory=list)
+    """Those of each kind of moment, if the moments are codes."""
     memory: Memory | None = None
     """What `locate` gives, once it is known."""
     grad_factor: Tensor | None = None
@@ -61,9 +80,8 @@ class Batch:
     def locate(self) -> Memory:
         """Where a kernel finds the tensors in this step."""
         if self.memory is None:
-            self.memory = read_memory(list(map(Tensor.numel, self.columns[1])), chain(*self.columns))
-        if self.memory is None:
-            raise RuntimeError("a weight, its gradient or its state has had its memory freed")
+            sizes = list(map(Tensor.numel, self.columns[1]))
+            self.memory = read_memory(sizes, chain(*self.columns, *self.scales))
         return self.memory
 
     def seeds(self) -> NDArray[np.int64]:
@@ -82,60 +100,126 @@ class Batch:
         for row, label in enumerate(labels):
             rows_of[label].append(row)
         for label, rows in rows_of.items():
-            lists: list[list[Any]] = [self.params, self.states, *self.columns]
+            lists: list[list[Any]] = [self.params, self.states, *self.columns, *self.scales]
             params, states, *columns = ([values[row] for row in rows] for values in lists)
             memory = None if self.memory is None else self.memory[:, rows]
-            yield label, replace(self, params=params, states=states, columns=columns, memory=memory)
+            columns, scales = columns[: len(self.columns)], columns[len(self.columns) :]
+            yield (
+                label,
+                replace(self, params=params, states=states, columns=columns, scales=scales, memory=memory),
+            )
 
 
 Job = tuple[Batch, Coefficients]
+"""A coefficient is a number, or an array with one for each parameter."""
+
+
+def coefficient_rows(batch: Batch, coefficients: Coefficients) -> NDArray[np.float64]:
+    """Indexed by parameter, then by coefficient."""
+    if np.ndarray in map(type, coefficients):
+        return np.stack(np.broadcast_arrays(*coefficients), axis=1)
+    return np.array([coefficients], np.float64).repeat(len(batch.params), axis=0)
 
 
 def assemble(
-    group: Group, formula: Formula, params: list[Tensor], grads: list[Tensor], states: list[State]
+    group: Group,
+    formula: Formula,
+    params: list[Tensor],
+    grads: list[Tensor],
+    states: list[State],
+    is_coded: bool,
 ) -> Batch:
     """All of `params`, which must not be empty. Until it is sorted, its key is only that of the first."""
-    columns = [grads, params, *([state[key] for state in states] for key in formula.moments)]
+    keys = [key + end for end in (CODES, SCALES) for key in formula.moments] if is_coded else formula.moments
+    columns = [grads, params, *([state[key] for state in states] for key in keys)]
     if not _all_plain([params]):
         columns = [list(map(local_part, column, params)) for column in columns]
-    return Batch(group, _key(group, formula, [column[0] for column in columns]), params, states, columns)
+    columns, scales = columns[: 2 + len(formula.moments)], columns[2 + len(formula.moments) :]
+    return Batch(
+        group, _key(group, formula, [column[0] for column in columns]), params, states, columns, scales
+    )
 
 
 def sort_by_key(whole: Batch) -> list[Batch]:
-    if is_uniform(whole.columns):
+    """Raises for a parameter that no back end can step."""
+    rows = list(zip(*whole.columns, *whole.scales, strict=True))
+    for param, row in zip(whole.params, rows, strict=True):
+        if fault := _fault(row[: len(whole.columns)], row[len(whole.columns) :]):
+            raise RuntimeError(f"{_name_of(param, whole.group)} {fault} No weight has moved.")
+    if is_uniform(whole.columns, whole.scales):
         return [whole]
-    rows = zip(*whole.columns, strict=True)
-    labels = ((_key(whole.group, whole.key.formula, row), _irregularity(row)) for row in rows)
+    labels = (
+        (
+            _key(whole.group, whole.key.formula, row[: len(whole.columns)]),
+            _irregularity(row, bool(whole.scales)),
+        )
+        for row in rows
+    )
     return [replace(part, key=key, irregularity=why) for (key, why), part in whole.split(labels)]
 
 
-def read_memory(sizes: list[int], tensors: Iterable[Tensor]) -> Memory | None:
-    """`tensors` come column after column. None if one of them has elements but no address."""
-    memory = np.fromiter(chain(sizes, map(Tensor.data_ptr, tensors)), np.int64).reshape(-1, len(sizes))
-    is_lacking = np.count_nonzero(memory) < memory.size and not memory[1:, memory[0] > 0].all()
-    return None if is_lacking else memory
+def read_memory(sizes: list[int], tensors: Iterable[Tensor]) -> Memory:
+    """`tensors` come column after column."""
+    return np.fromiter(chain(sizes, map(Tensor.data_ptr, tensors)), np.int64).reshape(-1, len(sizes))
 
 
-def _all_plain(columns: list[list[Tensor]]) -> bool:
+def has_its_memory(tensor: Tensor) -> bool:
+    """Whether its storage reaches to its last element. Offloading and FSDP shrink storages under their views."""
+    if not (extent := tensor.numel()):
+        return True
+    if not tensor.is_contiguous():
+        extent = 1 + sum(
+            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    return (int(tensor.storage_offset()) + extent) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+
+
+def _all_plain(columns: Sequence[list[Tensor]]) -> bool:
     return all(PLAIN.issuperset(map(type, column)) for column in columns)
 
 
-def is_uniform(columns: list[list[Tensor]]) -> bool:
-    """The usual case, told quickly: all is plain, contiguous and on one device, and a column has one dtype."""
-    grads, weights, *moments = columns
-    if not _all_plain(columns) or any(
-        grad.layout is not torch.strided or has_lazy_values(grad) for grad in grads
-    ):
+def is_uniform(columns: list[list[Tensor]], scales: Sequence[list[Tensor]] = ()) -> bool:
+    """The usual case: all is plain, contiguous, in shape and on one device, and a column has one dtype."""
+    grads, weights, *_ = everything = [*columns, *scales]
+    if not _all_plain(everything) or any(grad.layout is not torch.strided for grad in grads):
         return False
-    sizes = list(map(Tensor.numel, weights))
-    index = {weights[0].get_device()}  # Quicker to read than a device, but the same for cpu and meta.
+    shapes = [weight.shape for weight in weights]
     return (
-        all(all(map(Tensor.is_contiguous, column)) for column in columns)
+        not any(map(has_lazy_values, chain(*everything)))
+        and all(map(Tensor.is_contiguous, chain(*everything)))
         and all(len({tensor.dtype for tensor in column}) == 1 for column in columns)
-        and [weight.device for weight in weights].count(weights[0].device) == len(weights)
-        and all(set(map(Tensor.get_device, column)) == index for column in (grads, *moments))
-        and all(list(map(Tensor.numel, column)) == sizes for column in (grads, *moments))
+        and len({tensor.device for tensor in chain(*everything)}) == 1
+        and all([tensor.shape for tensor in column] == shapes for column in columns)
+        and all(all(map(_are_scales_for, column, shapes)) for column in scales)
     )
+
+
+def _are_scales_for(scales: Tensor, shape: torch.Size) -> bool:
+    return scales.dtype == SCALE_DTYPE and scales.shape == scales_shape(shape)
+
+
+def _fault(tensors: Sequence[Tensor], scales: Sequence[Tensor]) -> str | None:
+    grad, weight, *moments = tensors
+    for what, tensor in (("gradient", grad), *(("state", moment) for moment in moments)):
+        if tensor.shape != weight.shape:
+            return (
+                f"has shape {tuple(weight.shape)}, and its {what} {tuple(tensor.shape)}. After reshaping a weight "
+                "in place, reshape its gradient and its state too, or delete them."
+            )
+    if not all(_are_scales_for(tensor, weight.shape) for tensor in scales):
+        return "has eight-bit state whose scales were cast or reshaped."
+    for tensor in (*tensors, *scales):
+        is_in_a_storage = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not has_lazy_zeros(
+            tensor
+        )
+        if is_in_a_storage and tensor.device.type in _WITH_STORAGE and not has_its_memory(tensor):
+            return "has had its memory freed, or that of its gradient or its state."
+    return None
+
+
+def _name_of(param: Tensor, group: Group) -> str:
+    at = next(at for at, member in enumerate(group["params"]) if member is param)
+    return str(group["param_names"][at]) if is_named(group) else f"Parameter {at} of its group"
 
 
 def _key(group: Group, formula: Formula, tensors: Sequence[Tensor]) -> KernelKey:
@@ -144,17 +228,19 @@ def _key(group: Group, formula: Formula, tensors: Sequence[Tensor]) -> KernelKey
     return KernelKey(formula, tensors[1].device, dtypes, narrows and group["rounding"] == "stochastic")
 
 
-def _irregularity(tensors: Sequence[Tensor]) -> str | None:
+def _irregularity(tensors: Sequence[Tensor], is_coded: bool = False) -> str | None:
     weight = tensors[1]
     for tensor in tensors:
         if _overrides_operations(type(tensor)):
             return f"{type(tensor).__name__} is a tensor subclass with operations of its own"
         if has_lazy_values(tensor):
             return "a tensor's values are not those in its memory"
-        if tensor.device != weight.device or tensor.shape != weight.shape:
-            return "a weight, its gradient and its state differ in device or shape"
+        if tensor.device != weight.device:
+            return "a weight, its gradient and its state are not on one device"
     if all(map(Tensor.is_contiguous, tensors)):
         return None
+    if is_coded:
+        return "eight-bit state needs a contiguous weight and gradient"
     order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
     if all(tensor.permute(order).is_contiguous() for tensor in tensors):
         return None

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from optfactory.optim import _kernels
-from optfactory.optim._arithmetic import Coefficients, Formula
+from optfactory.optim._arithmetic import Coefficients, Formula, Values
 from optfactory.optim._base import BaseOptimizer, StateFields
 from optfactory.optim._batch import Batch, assemble, sort_by_key
+from optfactory.optim._blocks import CODE_DTYPES
 from optfactory.optim._kernels.reference import widen
 from optfactory.optim._metrics import Metrics
+from optfactory.optim._moments import by_moment, local_moment, moment_dtype, takes_codes
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import local_part
+
+Phase: TypeAlias = Any
+"""A number, or an array with one for each parameter. The coefficients that follow from an array are arrays too."""
 
 
 class ElementwiseOptimizer(BaseOptimizer):
@@ -33,7 +39,7 @@ class ElementwiseOptimizer(BaseOptimizer):
     def _formula(self, group: Group) -> Formula:
         raise NotImplementedError
 
-    def _coefficients(self, group: Group, phase: float) -> Coefficients:
+    def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
         raise NotImplementedError
 
     def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
@@ -59,22 +65,20 @@ class ElementwiseOptimizer(BaseOptimizer):
 
     # State.
 
-    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
-        moments = dict.fromkeys(self._formula(group).moments, _moment_dtype(group, dtype))
-        return (
-            {**moments, "step": int} if self._has_counter(group, (dtype, *moments.values())) else {**moments}
-        )
+    def _state_fields(self, group: Group, param: Tensor) -> StateFields:
+        moments = self._moment_dtypes(group, param.dtype, self._is_coded(group) and takes_codes(param))
+        counter = {"step": int} if self._has_counter(group, (param.dtype, *moments.values())) else {}
+        return {**moments, **counter}
+
+    def _is_coded(self, group: Group) -> bool:
+        return group["state_dtype"] == "int8" and bool(self._formula(group).moments)
+
+    def _moment_dtypes(self, group: Group, weight: torch.dtype, is_coded: bool) -> dict[str, torch.dtype]:
+        return {key: moment_dtype(key, group, weight, is_coded) for key in self._formula(group).moments}
 
     def _has_counter(self, group: Group, dtypes: tuple[torch.dtype, ...]) -> bool:
-        return self._counts_steps(group) or torch.bfloat16 in dtypes  # The count seeds the rounding.
-
-    def _state_for_a_step(self, state: State, param: Tensor, group: Group) -> State:
-        """`state` as a step would first make it: complete, and in the right dtypes."""
-        fields = self._state_fields(group, param.dtype)
-        if not state.keys() >= fields.keys() - {"step"}:
-            return self._new_state(param, group) | state
-        is_cast = any(isinstance(f, torch.dtype) and state[key].dtype != f for key, f in fields.items())
-        return self._adopt_state(state, param, group) if is_cast else state or self._new_state(param, group)
+        """The count also seeds the rounding."""
+        return self._counts_steps(group) or not {torch.bfloat16, *CODE_DTYPES}.isdisjoint(dtypes)
 
     # The step.
 
@@ -88,28 +92,43 @@ class ElementwiseOptimizer(BaseOptimizer):
             if param.requires_grad and (grad := param.grad) is not None:
                 params.append(param)
                 grads.append(grad)
-        if not params:
-            return []
         if self._takes_sparse:
             grads = [grad if grad.layout is torch.strided else grad.to_dense() for grad in grads]
+        if not self._is_coded(group):
+            return self._batches(group, params, grads, is_coded=False)
+        kinds: dict[bool, tuple[list[Tensor], list[Tensor]]] = {True: ([], []), False: ([], [])}
+        for param, grad in zip(params, grads, strict=True):
+            its_params, its_grads = kinds[takes_codes(param)]
+            its_params.append(param)
+            its_grads.append(grad)
+        return [batch for kind, members in kinds.items() for batch in self._batches(group, *members, kind)]
+
+    def _batches(
+        self, group: Group, params: list[Tensor], grads: list[Tensor], is_coded: bool
+    ) -> list[Batch]:
+        if not params:
+            return []
         formula = self._formula(group)
         states = [self.state.get(param) or self._complete_state(param, group) for param in params]
         try:
-            whole = assemble(group, formula, params, grads, states)
-        except KeyError:  # The group has changed to a formula with more moments.
-            whole = assemble(group, formula, params, grads, [self._complete_state(p, group) for p in params])
+            whole = assemble(group, formula, params, grads, states, is_coded)
+        except KeyError:  # The group has changed to a formula with more moments, or to or from codes.
+            states = [self._complete_state(param, group) for param in params]
+            whole = assemble(group, formula, params, grads, states, is_coded)
         whole.memory = _kernels.uniform_memory(self.backend, whole)
         if whole.memory is None and any(grad.layout is not torch.strided for grad in grads):
             raise RuntimeError(f"{type(self).__name__} does not support sparse gradients")
         batches = sort_by_key(whole) if whole.memory is None else [whole]
         recast = [batch for batch in batches if self._recast_state(batch)]
-        return self._gather(group) if recast else batches
+        return self._batches(group, params, grads, is_coded) if recast else batches
 
     def _recast_state(self, batch: Batch) -> bool:
         """Have the moments follow a model that was cast, as they do in a load. Returns whether they had to."""
         _, weight, *moments = batch.key.dtypes
         will_be_refused = batch.irregularity and self.backend == "fused"
-        if will_be_refused or all(moment == _moment_dtype(batch.group, weight) for moment in moments):
+        if will_be_refused or moments == [
+            *self._moment_dtypes(batch.group, weight, bool(batch.scales)).values()
+        ]:
             return False
         for param, state in zip(batch.params, batch.states, strict=True):
             self.state[param] = self._adopt_state(state, param, batch.group)
@@ -125,8 +144,8 @@ class ElementwiseOptimizer(BaseOptimizer):
                     state["step"] = state.get("step", 0) + 1
         jobs = []
         for batch, phases in zip(batches, self._phases(batches), strict=True):
-            parts = [(phases[0], batch)] if len(set(phases)) == 1 else batch.split(phases)
-            jobs += [(part, self._coefficients(batch.group, phase)) for phase, part in parts]
+            phase = phases[0] if len(set(phases)) == 1 else np.array(phases, np.float64)
+            jobs.append((batch, self._coefficients(batch.group, phase)))
         _kernels.update(self.backend, jobs)
 
     # Composer's OptimizerMonitor.
@@ -135,10 +154,13 @@ class ElementwiseOptimizer(BaseOptimizer):
     def report_per_parameter_metrics(self, param: Tensor, name: str, optimizer_metrics: Metrics) -> Metrics:
         """Add the norms of a parameter, its gradient, its moment and its last update."""
         group, state = self._group_of(param), self.state.get(param, {})
-        if group is None or param.grad is None or not state.keys() >= set(self._formula(group).moments):
+        if (
+            group is None
+            or param.grad is None
+            or not by_moment(state).keys() >= set(self._formula(group).moments)
+        ):
             return optimizer_metrics
-        tensors = (param.grad, param, *(state[key] for key in self._formula(group).moments))
-        grad, weight, *moments = widen([local_part(tensor, param) for tensor in tensors])
+        grad, weight, *moments = self._local_values(param, group, state)
         keep, lr = self._keep_and_lr(group, self._lr_scale(group, state))
         update = lr * self._direction(group, state, grad * descent(group), *moments) + (1 - keep) * weight
         measured = {"grad": grad, "param": weight, "update": update}
@@ -148,12 +170,13 @@ class ElementwiseOptimizer(BaseOptimizer):
             optimizer_metrics[f"l2_norm/{kind}/{name}"] = torch.linalg.vector_norm(tensor)
         return optimizer_metrics
 
+    def _local_values(self, param: Tensor, group: Group, state: State) -> Values:
+        """This rank's gradient, weight and moments."""
+        assert param.grad is not None
+        moments = (local_moment(state, key) for key in self._formula(group).moments)
+        return widen([local_part(param.grad, param), local_part(param, param), *moments])
+
 
 def descent(group: Group) -> float:
     """The factor of the gradient: -1 under `maximize`."""
     return -1.0 if group.get("maximize") else 1.0
-
-
-def _moment_dtype(group: Group, weight: torch.dtype) -> torch.dtype:
-    name = None if weight.is_complex else group["state_dtype"]
-    return getattr(torch, name) if name else weight

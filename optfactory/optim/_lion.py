@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from optfactory.optim._arithmetic import Coefficients, Formula, lion
-from optfactory.optim._elementwise import ElementwiseOptimizer, descent
+from optfactory.optim._elementwise import ElementwiseOptimizer, Phase, descent
 from optfactory.optim._options import (
     COMMON,
+    FLAG,
     FRACTION,
     Allowed,
     Backend,
@@ -34,10 +35,10 @@ class BaseLion(ElementwiseOptimizer):
     def _formula(self, group: Group) -> Formula:
         return LION
 
-    def _coefficients(self, group: Group, phase: float) -> Coefficients:
+    def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
         return self._lion_coefficients(group)
 
-    def _lion_coefficients(self, group: Group, scale: float = 1.0, clip: float = 1.0) -> Coefficients:
+    def _lion_coefficients(self, group: Group, scale: Phase = 1.0, clip: Phase = 1.0) -> Coefficients:
         beta1, beta2 = map(float, group["betas"])
         return (*self._keep_and_lr(group, scale), clip * descent(group), 1 - beta1, 1 - beta2)
 
@@ -78,3 +79,34 @@ class Lion(_PlainLion):
     """Lion as published: weight decay is multiplied by the learning rate."""
 
     decay = "scaled"
+
+
+class DecoupledLionW_8bit(DecoupledLionW):
+    """LionW with eight-bit state, under the name and with the arguments that llm-foundry once had for it."""
+
+    _ignored = frozenset({"compress_state_dict", "error_correction", "_fused"})
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        quantize: bool = True,
+        *,
+        maximize: bool = False,
+        state_dtype: StateDtype | None = "int8",
+        rounding: Rounding = "stochastic",
+        backend: Backend = "auto",
+    ) -> None:
+        FLAG.check("quantize", quantize)
+        super().__init__(
+            params,
+            lr,
+            betas,
+            weight_decay,
+            maximize=maximize,
+            state_dtype=None if state_dtype == "int8" and not quantize else state_dtype,
+            rounding=rounding,
+            backend=backend,
+        )

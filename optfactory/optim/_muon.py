@@ -20,9 +20,8 @@ from optfactory._torch_private import is_fsdp1_shard
 from optfactory.optim import _kernels
 from optfactory.optim._arithmetic import Coefficients, Formula
 from optfactory.optim._batch import Batch
-from optfactory.optim._elementwise import ElementwiseOptimizer, descent
+from optfactory.optim._elementwise import ElementwiseOptimizer, Phase, descent
 from optfactory.optim._groups import is_named
-from optfactory.optim._kernels.reference import widen
 from optfactory.optim._matrices import Treatment, batch_elements
 from optfactory.optim._metrics import Metrics
 from optfactory.optim._newton_schulz import Iteration
@@ -42,7 +41,7 @@ from optfactory.optim._options import (
 from optfactory.optim._owners import Axis, Cut, Piece, mesh_axes, orthogonalize_on_owners
 from optfactory.optim._replicas import DdpFinder
 from optfactory.optim._sgdw import HEAVY_BALL, NESTEROV, SGD
-from optfactory.optim._shards import is_distributed, is_dtensor, local_part
+from optfactory.optim._shards import is_distributed, is_dtensor
 
 AdjustLr = Literal["match_rms_adamw", "original"]
 Replicas = Literal["auto", "all", "none"]
@@ -159,7 +158,7 @@ class DecoupledMuon(ElementwiseOptimizer):
     def _formula(self, group: Group) -> Formula:
         return NESTEROV if group["nesterov"] else HEAVY_BALL
 
-    def _coefficients(self, group: Group, phase: float) -> Coefficients:
+    def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
         """With these, SGD keeps an average of the gradients, and leaves its direction in place of a weight."""
         return 0.0, -1.0, descent(group) * (1 - group["momentum"]), group["momentum"], 1.0
 
@@ -209,7 +208,7 @@ class DecoupledMuon(ElementwiseOptimizer):
                 grad_factor=self._grad_factor,
             )
             before.append((averaging, self._coefficients(batch.group, 0)))
-            moving = replace(batch, key=last, columns=[column, values], memory=None)
+            moving = replace(batch, key=last, columns=[column, values], scales=[], memory=None)
             after.append((moving, (*self._keep_and_lr(batch.group), 1.0)))
         _kernels.update(self.backend, before)
         pieces = [piece for weight in weights for piece in weight.pieces(directions[id(weight.param)])]
@@ -255,8 +254,7 @@ class DecoupledMuon(ElementwiseOptimizer):
         group, state, weight = self._group_of(param), self.state.get(param), self._last_step.get(id(param))
         if group is None or weight is None or not state or param.grad is None:
             return optimizer_metrics
-        tensors = (param.grad, param, state["momentum_buffer"])
-        grad, value, moment = widen([local_part(tensor, param) for tensor in tensors])
+        grad, value, moment = self._local_values(param, group, state)
         direction = (grad * descent(group)).lerp(moment, group["momentum"]) if group["nesterov"] else moment
         direction = direction.to(_direction_dtype(param), copy=True)
         _orthogonalize(weight.pieces(direction), [axis for axis in weight.axes if axis.is_sharded])

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -23,7 +22,7 @@ class NoOp(BaseOptimizer):
     def __init__(self, params: ParamsT) -> None:
         super().__init__(params, "auto", lr=0.0)  # Schedulers expect a rate.
 
-    def _state_fields(self, group: Group, dtype: torch.dtype) -> StateFields:
+    def _state_fields(self, group: Group, param: Tensor) -> StateFields:
         return {}
 
     def _update(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 Backend = Literal["auto", "reference", "fused"]
 Rounding = Literal["stochastic", "nearest"]
-StateDtype = Literal["float32", "bfloat16"]
+StateDtype = Literal["float32", "bfloat16", "int8"]
 
 Group = dict[str, Any]
 State = dict[str, Any]

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import ClassVar
 
+import numpy as np
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from optfactory.optim._arithmetic import Coefficients, Formula, heavy_ball, nesterov, sgd
-from optfactory.optim._elementwise import ElementwiseOptimizer, descent
+from optfactory.optim._elementwise import ElementwiseOptimizer, Phase, descent
 from optfactory.optim._options import (
     COMMON,
     FLAG,
@@ -84,11 +85,12 @@ class DecoupledSGDW(ElementwiseOptimizer):
         # Composer keeps no count: for it, a buffer says that the first step is over.
         return {"step": 1} | state if state and any(map(self._counts_steps, self.param_groups)) else state
 
-    def _coefficients(self, group: Group, phase: float) -> Coefficients:
+    def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
         keep, lr = self._keep_and_lr(group)
         if not group["momentum"]:
             return keep, lr, descent(group)
-        dampening = 0 if phase == 1 else group["dampening"]  # As in torch, the first gradient counts in full.
+        # As in torch, the first gradient counts in full.
+        dampening: Phase = np.where(phase == 1, 0.0, group["dampening"])[()]
         return keep, lr, descent(group), group["momentum"], 1 - dampening
 
     def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:

@@ -45,15 +45,28 @@ def local_values(tensor: Tensor) -> Tensor:
 
 def sharded_like(tensor: Tensor, param: Tensor) -> Tensor:
     """Saved state, sharded if its parameter is and whole if not."""
-    if tensor.shape != param.shape or tensor.ndim == 0:
-        return tensor
+    is_like_it = tensor.shape == param.shape and tensor.ndim
+    return placed_like(tensor, param) if is_like_it and is_dtensor(tensor) != is_dtensor(param) else tensor
+
+
+def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
+    """`tensor` on the device of `param`, and sharded along the same dimensions."""
     if is_dtensor(tensor) and not is_dtensor(param):
-        return tensor.full_tensor()
+        tensor = tensor.full_tensor()
     if is_dtensor(param) and not is_dtensor(tensor):
         from torch.distributed.tensor import distribute_tensor  # Slow to import, so not at the top.
 
         return distribute_tensor(tensor.to(param.device), param.device_mesh, param.placements)
-    return tensor
+    return tensor.to(param.device)
+
+
+def shards_by_dim(param: DTensor) -> dict[int, int]:
+    """Into how many shards each of the sharded dimensions is cut."""
+    shards: dict[int, int] = {}
+    for ranks, placement in zip(param.device_mesh.shape, param.placements, strict=True):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            shards[dim] = shards.get(dim, 1) * ranks
+    return shards
 
 
 def first_index(param: Tensor) -> int:

@@ -9,11 +9,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from optfactory import build_optimizer
+from optfactory import build_optimizer, current_stage
 from optfactory._explain.folding import fold
+from optfactory.optim._shards import local_values
 from tests.models import Decoder, fill_gradients, two_towers
 from tests.planning import plan
+from tests.ranks import run_on_ranks
 
 BLOCK = {
     "disable_grad": {"layers": "0-1,7", "modules": "mlp"},
@@ -74,6 +78,48 @@ def test_state_memory_is_what_a_step_allocates(block):
     optimizer.step()
     values = [value for state in optimizer.state.values() for value in state.values()]
     assert planned == sum(value.nbytes for value in values if torch.is_tensor(value) and value.ndim)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"name": "adamw"}, {"name": "decoupled_adamw", "state_dtype": "int8"}], ids=str
+)
+def test_memory_of_each_stage_is_what_a_run_allocates_alone_and_on_a_rank(keys):
+    block = keys | {
+        "stages": [{"steps": 1, "train_only": "output"}, {"steps": 1, "disable_grad": "output|wq"}, {}]
+    }
+    planned = plan(wide_model(), **block)
+    assert planned.to_dict()["memory"] == allocated(block)
+    first, second = run_on_ranks(allocated, block, True)
+    assert planned._memory(2).plain() == first
+    assert second[-1]["state"] < first[-1]["state"]
+    assert re.search(r"stage +weights +gradients +state +total\n\S+ +\S+ KiB +2.6 KiB", str(planned))
+
+
+def wide_model():
+    return Decoder(2, width=40, vocabulary=33).bfloat16()
+
+
+def allocated(block, is_sharded=False):
+    def size(tensors):
+        return sum(
+            local_values(t).untyped_storage().nbytes() for t in tensors if torch.is_tensor(t) and t.ndim
+        )
+
+    model, found = wide_model(), []
+    if is_sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer = build_optimizer(model, block)
+    for _ in block["stages"]:
+        stage = current_stage(optimizer)
+        for param in model.parameters():
+            param.grad = torch.ones_like(param) if param.requires_grad else None
+        gradients = size(param.grad for param in model.parameters())
+        optimizer.step()
+        state = size(value for state in optimizer.state.values() for value in state.values())
+        found.append(
+            {"stage": stage, "weights": size(model.parameters()), "gradients": gradients, "state": state}
+        )
+    return found
 
 
 def test_the_map_has_a_row_for_each_run_of_alike_layers():

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from optfactory import optim
+from optfactory.optim._kernels import loading
 
 CLASSES = {
     "decoupled_lionw": optim.DecoupledLionW,
@@ -65,6 +66,12 @@ def run(optimizer, steps):
 
 def copies(params):
     return [nn.Parameter(param.detach().clone()) for param in params]
+
+
+def forget_kernels(monkeypatch):
+    """For this test, every kernel is in its first use."""
+    monkeypatch.setattr(loading, "_kernels", {})
+    monkeypatch.setattr(loading, "_failures", {})
 
 
 assert_same = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)

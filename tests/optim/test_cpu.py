@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,9 +13,9 @@ import pytest
 import torch
 
 from optfactory.optim._batch import KernelKey
-from optfactory.optim._kernels import cpu, cpu_loop, fused
+from optfactory.optim._kernels import cpu, cpu_loop, cpu_threads
 from optfactory.optim._kernels.table import CHUNK
-from tests.optim.cases import assert_same, maker, parameters, run
+from tests.optim.cases import assert_same, forget_kernels, maker, parameters, run
 
 SHAPES = [(3 * CHUNK + 5,), *[(7,)] * 99]  # Enough chunks for a thread to take several in one turn.
 PRELUDE = """
@@ -40,49 +41,61 @@ def in_a_new_process(code, **environment):
     return done.stdout
 
 
-def test_compilers_load_late_thread_settings_stand_and_forked_workers_may_step():
+def test_compilers_load_late_thread_settings_stand_and_forked_workers_may_step_and_use_numba():
     in_a_new_process(
         """
         DecoupledLionW([weight], lr=0, backend="reference").step()
         assert "numba" not in sys.modules and "triton" not in IMPORTED
-        torch.set_num_threads(1)
-        assert step() and torch.get_num_threads() == 1
-        from numba.np.ufunc import parallel
-        assert not parallel._is_initialized, "one thread needs no pool"
-        torch.set_num_threads(2)
-        assert step() and torch.get_num_threads() == 2
-        assert parallel._is_initialized and parallel.get_num_threads() == 3
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            assert step() and torch.get_num_threads() == threads
+        import numba
+
+        @numba.njit(parallel=True)
+        def total(count):
+            result = 0
+            for number in numba.prange(count):
+                result += number
+            return result
 
         def in_worker(_):
             torch.set_num_threads(2)
-            return step()
+            return step() and total(100) == 4950
 
         loader = torch.utils.data.DataLoader(
-            range(4), num_workers=2, collate_fn=in_worker, multiprocessing_context="fork", timeout=60
+            range(3), num_workers=1, collate_fn=in_worker, multiprocessing_context="fork", timeout=60
         )
-        assert [worked and step() for worked in loader] == [True] * 4
+        assert [worked and step() for worked in loader] == [True] * 3
+        assert torch.get_num_threads() == 2
         """,
         NUMBA_NUM_THREADS="3",
     )
 
 
-def test_a_second_process_loads_from_the_cache_and_a_damaged_one_is_passed_over(tmp_path):
+def test_a_second_process_loads_from_the_cache_and_damaged_files_are_made_anew(tmp_path):
     cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1", "OMP_NUM_THREADS": "1"}
     assert "data saved" in in_a_new_process("assert step()", **cache)
     log = in_a_new_process(
         f"""
-        assert step()
         import pathlib
-        from optfactory.optim._kernels import fused
-        for file in pathlib.Path({str(tmp_path)!r}).rglob("*.nbc"):
-            file.write_bytes(file.read_bytes()[:100])
-        fused.load.cache_clear()
+        from optfactory.optim._kernels import loading
+
+        def zeroed(data):  # Inside the machine code, where unpickling notices nothing.
+            start = data.index(b"ELF") + 200
+            return data[:start] + bytes(500) + data[start + 500 :]
+
+        for pattern, damage in (("*.nbc", zeroed), ("*.nbc", lambda data: b""), ("*.nbi", lambda data: b"")):
+            assert step()
+            (file,) = pathlib.Path({str(tmp_path)!r}).rglob(pattern)
+            file.write_bytes(damage(file.read_bytes()))
+            loading._kernels.clear()
+            assert step()
+            loading._kernels.clear()
         assert step()
         """,
         **cache,
     )
-    assert "data loaded" in log
-    assert "data saved" not in log
+    assert re.findall(r"data (loaded|saved)", log) == ["loaded", "saved"] * 3 + ["loaded"]
 
 
 def test_it_works_where_no_cache_can_be_written(monkeypatch):
@@ -93,19 +106,25 @@ def test_it_works_where_no_cache_can_be_written(monkeypatch):
         raise OSError(errno.EROFS, "Read-only file system")
 
     monkeypatch.setattr(tempfile, "TemporaryFile", read_only)
-    monkeypatch.setattr(fused, "load", fused.load.__wrapped__)
+    forget_kernels(monkeypatch)
     found, wanted = (run(maker("sgd")(parameters(), backend=name), [0]) for name in ("fused", "reference"))
     assert_same(found, wanted)
     assert refused
 
 
-@pytest.mark.parametrize("variant", ["adamw", "adalr"])
-def test_results_do_not_depend_on_the_number_of_threads(variant):
+@pytest.mark.parametrize("has_openmp", [True, False])
+@pytest.mark.parametrize(("variant", "state_dtype"), [("adamw", None), ("adamw", "int8"), ("adalr", None)])
+def test_results_do_not_depend_on_the_number_of_threads(variant, state_dtype, has_openmp, monkeypatch):
+    if not has_openmp:
+        monkeypatch.setattr(cpu_threads, "native_library", object)
+        monkeypatch.setattr(cpu_threads, "_runner", cpu_threads._runner.__wrapped__)
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2):
             torch.set_num_threads(threads)
-            optimizer = maker(variant)(parameters(SHAPES), backend="fused")
+            optimizer = maker(variant)(
+                parameters([*SHAPES, (500, 300)]), state_dtype=state_dtype, backend="fused"
+            )
             results.append((run(optimizer, range(2)), optimizer.state_dict()["state"]))
     finally:
         torch.set_num_threads(before)

@@ -20,7 +20,9 @@ F32, BF16 = torch.float32, torch.bfloat16
 @pytest.mark.composer
 def test_the_fused_suite_passes_under_tritons_interpreter():
     # The interpreter has to be chosen before Triton is imported. conftest.py then gives it the CPU's tensors.
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("rules", "rounding", "fused")]
+    files = [
+        Path(__file__).with_name(f"test_{name}.py") for name in ("formulas", "rounding", "fused", "int8")
+    ]
     chosen = ["-k", "(fused and not reference-) or fused_and_reference", "-m", "not gpu"]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *chosen, *files]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
@@ -44,29 +46,50 @@ def sm_90(monkeypatch):
 
 @pytest.mark.composer
 @pytest.mark.parametrize("variant", ["adamw", "amsgrad", "sgd", "momentum", "nesterov", "adalr", "clip"])
-@pytest.mark.parametrize(("weights", "state"), [(F32, F32), (F32, BF16), (BF16, BF16)], ids=str)
-def test_it_compiles_for_sm_90_with_wide_loads_and_stores(sm_90, variant, weights, state):
+@pytest.mark.parametrize(
+    ("weights", "state"), [(F32, "float32"), (F32, "bfloat16"), (BF16, "bfloat16"), (F32, "int8")], ids=str
+)
+def test_it_compiles_for_sm_90_with_wide_accesses_exact_division_and_few_registers(
+    sm_90, variant, weights, state, tmp_path
+):
     from optfactory.optim._kernels import cuda
 
-    optimizer = maker(variant)(parameters())
-    rule = optimizer._formula(optimizer.param_groups[0])
-    kind = KernelKey(
-        rule, torch.device("cuda"), (weights, weights, *[state] * len(rule.moments)), state == BF16
-    )
-    for measures in {False, rule.measure is not None}:
-        kernel, key = cuda.kernel(kind, measures)
-        arguments = (torch.zeros(1, dtype=torch.int64), torch.zeros(1), torch.zeros(1), 1, key)
-        ptx = kernel.run(*arguments, grid=(1,), warmup=True, **cuda.OPTIONS).asm["ptx"]
-        assert set(re.findall(r"(ld|st)\.global\.v4", ptx)) == ({"ld"} if measures else {"ld", "st"})
+    optimizer = maker(variant)(parameters(), state_dtype=state)
+    (group,) = optimizer.param_groups
+    formula = optimizer._formula(group)
+    dtypes = (weights, weights, *optimizer._moment_dtypes(group, weights, is_coded=True).values())
+    key = KernelKey(formula, torch.device("cuda"), dtypes, BF16 in dtypes)
+    for measures in {False, formula.measure is not None}:
+        kernel, constants = cuda.kernel(key, measures)
+        arguments = (torch.zeros(1, dtype=torch.int64), torch.zeros(1), torch.zeros(1), 1, constants)
+        code = kernel.run(*arguments, grid=(1,), warmup=True, **cuda.options(key)).asm
+        ptx = code["ptx"]
+        assert set(re.findall(r"(ld|st)\.global\.v[24]\.b32", ptx)) == ({"ld"} if measures else {"ld", "st"})
+        assert not re.search(r"(div|sqrt)\.(approx|full)", ptx)
         if not measures:  # Triton's cache must not hand one variant the code of another.
-            assert ("st.global.b16" in ptx) == (BF16 in kind.dtypes)
+            assert ("st.global.b16" in ptx) == (BF16 in dtypes or key.is_coded)
+        usage = resource_usage(code["cubin"], tmp_path)
+        # A multiprocessor then holds four thread blocks, or three.
+        assert usage["REG"] <= (80 if key.is_coded or variant == "amsgrad" else 64)
+        assert usage["STACK"] == 0 or variant == "amsgrad"
+
+
+def resource_usage(cubin, folder):
+    import triton
+
+    (folder / "kernel.cubin").write_bytes(cubin)
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    text = subprocess.check_output([tool, "-res-usage", folder / "kernel.cubin"], text=True)
+    return {name: int(number) for name, number in re.findall(r"(REG|STACK):(\d+)", text)}
 
 
 @pytest.mark.parametrize(
     "variant", [pytest.param(v, marks=NEEDS_GPU) for v in ("lionw", "adamw", "momentum")]
 )
-def test_a_step_does_not_wait_for_the_device(variant):
-    optimizer = maker(variant)(parameters(dtype=BF16, device="cuda"), backend="fused")
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_a_step_does_not_wait_for_the_device(variant, state_dtype):
+    params = parameters([(4, 200), (33,)], BF16, "cuda")
+    optimizer = maker(variant)(params, state_dtype=state_dtype, backend="fused")
     run(optimizer, [0])  # The kernel's check on first use does wait.
     torch.cuda.set_sync_debug_mode("error")
     try:

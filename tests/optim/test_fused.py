@@ -6,9 +6,18 @@ from torch import nn, where
 
 from optfactory.optim import DecoupledAdamW, DecoupledLionW, DecoupledSGDW
 from optfactory.optim._arithmetic import Formula
-from optfactory.optim._kernels import fused
+from optfactory.optim._kernels import fused, loading
 from optfactory.optim._kernels.table import CHUNK, SIZE
-from tests.optim.cases import assert_same, every_variant, maker, parameters, params_of, run, set_grads
+from tests.optim.cases import (
+    assert_same,
+    every_variant,
+    forget_kernels,
+    maker,
+    parameters,
+    params_of,
+    run,
+    set_grads,
+)
 
 
 def assert_like_reference(scenario, variant="adamw", backend="fused"):
@@ -50,14 +59,14 @@ def test_every_split_into_whole_vectors_and_a_rest(device, dtype):
 
 def every_operator(values, coefficients):
     grad, weight = values
-    keep, lr = coefficients
+    keep, lr, _ = coefficients
     step = where((grad >= 0.5) | (grad <= -1), 1 / grad, 0.1 * (2 - grad)) + where(grad < 0, 0.5, grad)
     return (where((weight > 0) & (weight != grad), 1 + weight * keep, -weight) - lr * step / 3,)
 
 
 class NewFormula(DecoupledSGDW):
     def _formula(self, group):
-        return Formula(every_operator, (), coefficients=2)
+        return Formula(every_operator, (), coefficients=3)
 
 
 def test_a_new_formula_needs_nothing_but_its_arithmetic(device):
@@ -75,7 +84,7 @@ def branching(values, coefficients):
 
 def test_a_formula_that_branches_is_refused_not_miscompiled(monkeypatch, cpu_compiler):
     cpu_compiler("optfactory.optim._kernels.cpu")  # Triton can branch on a coefficient.
-    monkeypatch.setattr(NewFormula, "_formula", lambda *_: Formula(branching, (), coefficients=2))
+    monkeypatch.setattr(NewFormula, "_formula", lambda *_: Formula(branching, (), coefficients=3))
     with pytest.raises(RuntimeError, match="cannot branch"):
         run(NewFormula(parameters(), lr=0, backend="fused"), [0])
 
@@ -193,7 +202,7 @@ def test_only_weights_that_overlap_get_a_call_of_their_own(device, dtype, monkey
     assert_like_reference(scenario, "momentum")
     optimizer, sizes = scenario(maker("momentum")), []
     (batch,) = optimizer._gather(optimizer.param_groups[0])
-    monkeypatch.setattr(fused.load(batch.key), "_update", lambda t: sizes.append(t.fields[SIZE].tolist()))
+    monkeypatch.setattr(loading.load(batch.key), "_update", lambda t: sizes.append(t.fields[SIZE].tolist()))
     optimizer.step()
     assert sizes == [[10, 10, 0, 30], [11], [40], [5]]
 
@@ -308,16 +317,15 @@ def test_state_of_another_size_is_never_written_past():
     (param,) = parameters([(1000,)])
     optimizer = stepped(DecoupledLionW([param], backend="fused"))
     optimizer.state[param]["exp_avg"] = torch.zeros(10)
-    with pytest.raises(RuntimeError, match="differ in device or shape"):
+    with pytest.raises(RuntimeError, match=r"has shape \(1000,\), and its state \(10,\)"):
         optimizer.step()
 
 
 @pytest.fixture
 def cpu_compiler(monkeypatch):
     """Lets a test name the module that compiles for the CPU."""
-    fused.load.cache_clear()
-    yield lambda module: monkeypatch.setitem(fused.COMPILERS, "cpu", module)
-    fused.load.cache_clear()
+    forget_kernels(monkeypatch)
+    return lambda module: monkeypatch.setitem(fused.COMPILERS, "cpu", module)
 
 
 def build(kind, measures):

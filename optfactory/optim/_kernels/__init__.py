@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from optfactory.optim._batch import Batch, Job, KernelKey, Memory
-from optfactory.optim._kernels import fused, layout
+from optfactory.optim._kernels import fused, layout, loading
 from optfactory.optim._kernels.reference import Reference
 from optfactory.optim._options import Backend
 
@@ -44,18 +44,19 @@ def _calls(backend: Backend, jobs: list[Job]) -> list[tuple[_Kernel, list[Job]]]
 
 def uniform_memory(backend: Backend, batch: Batch) -> Memory | None:
     """The batch's addresses, if a kernel will want them and can take the batch whole."""
-    return None if backend == "reference" or fused.unsupported(batch.key) else layout.locate(batch.columns)
+    if backend == "reference" or fused.unsupported(batch.key):
+        return None
+    return layout.locate(batch.columns, batch.scales)
 
 
 def choose(backend: Backend, batch: Batch) -> _Kernel:
-    """What takes `batch`. Raises if `backend` insists on a kernel and there is none, or if memory is missing."""
+    """What takes `batch`. Raises if `backend` insists on a kernel and there is none."""
     if backend == "reference":
         return _REFERENCE
     obstacle = batch.irregularity or fused.unsupported(batch.key)
     if obstacle is None:
-        kernel = fused.load(batch.key)
+        kernel = loading.load(batch.key)
         if isinstance(kernel, fused.Fused):
-            batch.locate()  # Now, so that it raises before anything has moved.
             return kernel
         obstacle = kernel
         if backend == "auto":

@@ -12,14 +12,15 @@ from numba import types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from optfactory.optim import _arithmetic
+from optfactory.optim import _arithmetic, _codes
 from optfactory.optim._batch import KernelKey
-from optfactory.optim._kernels import cpu_lanes, cpu_loop, table
+from optfactory.optim._kernels import cpu_blocks, cpu_lanes, cpu_loop, table
+from optfactory.optim._kernels.cpu_blocks import BlockLoop
 from optfactory.optim._kernels.cpu_loop import Loop
 from optfactory.optim._kernels.cpu_threads import spread
 from optfactory.optim._kernels.fused import Launch
 from optfactory.optim._kernels.native import compile_cached
-from optfactory.optim._kernels.table import ADDRESSES, CHUNK, FIRST_CHUNK, SEED, SIZE, Table
+from optfactory.optim._kernels.table import ADDRESSES, CHUNK, FIRST_CHUNK, ROW_LENGTH, SEED, SPAN, Table
 from optfactory.optim._kernels.translate import translate
 
 _SIGNATURE = types.void(*map(types.CPointer, (types.int64, types.float32, types.float32)), *[types.int64] * 3)
@@ -31,7 +32,7 @@ LOOP: Any = None  # `build` gives it its value for each kernel.
 def build(key: KernelKey, measures: bool) -> Launch:
     formula: Any = key.formula.measure if measures else key.formula.update
     task = translate(_task, {"LOOP": _loop(key, measures)}, numba.njit)
-    modules = (_arithmetic, cpu_lanes, cpu_loop, table, sys.modules[formula.__module__])
+    modules = (_arithmetic, _codes, cpu_blocks, cpu_lanes, cpu_loop, table, sys.modules[formula.__module__])
     variant = (formula.__qualname__, measures, key.dtypes, key.stochastic, key.formula.coefficients)
     compiled = compile_cached(
         functools.partial(numba.cfunc, _SIGNATURE, error_model="numpy"), task, variant, *modules
@@ -55,7 +56,7 @@ def _task(fields: Any, coefficients: Any, sums: Any, rows: int, first: int, past
     for chunk in range(first, past):
         row = _row_of(chunk, fields, rows)
         start = (chunk - fields[FIRST_CHUNK * rows + row]) * CHUNK
-        stop = min(start + CHUNK, fields[SIZE * rows + row])
+        stop = min(start + CHUNK, fields[SPAN * rows + row])
         sums[chunk] = LOOP(fields, coefficients, rows, row, start, stop)
 
 
@@ -77,10 +78,11 @@ def _loop(key: KernelKey, measures: bool) -> Any:
         def item(matrix: Any, width: Any, major: Any, minor: Any) -> Any:
             return builder.load(builder.gep(matrix, [builder.add(builder.mul(major, width), minor)]))
 
-        addresses = [item(fields, rows, number(ADDRESSES + at), row) for at in range(len(key.dtypes))]
+        addresses = [item(fields, rows, number(ADDRESSES + at), row) for at in range(key.addresses)]
         its_coefficients = [item(coefficients, number(count), row, number(at)) for at in range(count)]
-        seed = item(fields, rows, number(SEED), row)
-        return Loop(builder, key, measures, addresses, its_coefficients, seed).write(start, stop)
+        seed, row_length = (item(fields, rows, number(field), row) for field in (SEED, ROW_LENGTH))
+        loop = BlockLoop if key.is_coded else Loop
+        return loop(builder, key, measures, addresses, its_coefficients, seed, row_length).write(start, stop)
 
     def declare(
         context: Any, fields: Any, coefficients: Any, rows: Any, row: Any, start: Any, stop: Any

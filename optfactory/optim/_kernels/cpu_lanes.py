@@ -13,7 +13,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-FLOAT, INT, HALF = ir.FloatType(), ir.IntType(32), ir.IntType(16)
+from optfactory.optim._kernels.translate import translate
+
+FLOAT, INT, HALF, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
 
 
 def _operator(on_floats: str | None, on_ints: str | None, *how: str) -> Callable[..., Lanes]:
@@ -47,18 +49,22 @@ class Lanes:
     __xor__ = _operator(None, "xor")
     __lshift__ = _operator(None, "shl")
     __rshift__ = _operator(None, "ashr")
-    __lt__ = _operator("fcmp_ordered", None, "<")
-    __le__ = _operator("fcmp_ordered", None, "<=")
-    __ge__ = _operator("fcmp_ordered", None, ">=")
-    __gt__ = _operator("fcmp_ordered", None, ">")
-    __eq__ = _operator("fcmp_ordered", None, "==")  # type: ignore[assignment]
-    __ne__ = _operator("fcmp_unordered", None, "!=")  # type: ignore[assignment]
+    __lt__ = _operator("fcmp_ordered", "icmp_signed", "<")
+    __le__ = _operator("fcmp_ordered", "icmp_signed", "<=")
+    __ge__ = _operator("fcmp_ordered", "icmp_signed", ">=")
+    __gt__ = _operator("fcmp_ordered", "icmp_signed", ">")
+    __eq__ = _operator("fcmp_ordered", "icmp_signed", "==")  # type: ignore[assignment]
+    __ne__ = _operator("fcmp_unordered", "icmp_signed", "!=")  # type: ignore[assignment]
 
     def __bool__(self) -> bool:
         raise TypeError("a formula cannot branch on a value or a coefficient, but it can use `where`")
 
     def __neg__(self) -> Lanes:
         return self * -1
+
+    @property
+    def width(self) -> int:
+        return int(self.vector.type.count)
 
     @classmethod
     def filled(cls, builder: Any, scalar: Any, width: int) -> Lanes:
@@ -68,11 +74,9 @@ class Lanes:
 
     @classmethod
     def load(cls, builder: Any, pointer: Any, width: int) -> Lanes:
-        """The `width` elements from `pointer` on, as float32. A 16-bit element is taken for a bfloat16."""
-        element = pointer.type.pointee
-        address = builder.bitcast(pointer, ir.VectorType(element, width).as_pointer())
-        lanes = cls(builder, builder.load(address, align=1))
-        return (lanes.cast("zext", INT) << 16).cast("bitcast", FLOAT) if element == HALF else lanes
+        """The `width` elements from `pointer` on."""
+        address = builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, width).as_pointer())
+        return cls(builder, builder.load(address, align=1))
 
     def store(self, pointer: Any) -> None:
         self.builder.store(self.vector, self.builder.bitcast(pointer, self.vector.type.as_pointer()), align=1)
@@ -95,6 +99,17 @@ class Lanes:
                 seen.add(id(operand))
                 pending += getattr(operand, "operands", ())
         return id(value) in seen
+
+    def larger(self, other: Lanes) -> Lanes:
+        return _where(self > other, self, other)
+
+    def smaller(self, other: Lanes) -> Lanes:
+        return _where(self < other, self, other)
+
+    def reduced(self, how: str) -> Lanes:
+        """One lane from all these integers, by LLVM's reduction of that name."""
+        scalar = _call(self.builder, f"llvm.vector.reduce.{how}.v{self.width}i32", INT, self.vector)
+        return Lanes.filled(self.builder, scalar, 1)
 
     def add_to(self, scalar: Any) -> Any:
         """`scalar` plus each lane in turn."""
@@ -142,12 +157,18 @@ def _to_bits(value: Lanes) -> Lanes:
     return value.cast("bitcast", INT)
 
 
+def _from_bits(bits: Lanes) -> Lanes:
+    return bits.cast("bitcast", FLOAT)
+
+
 def _where(condition: Lanes, one: Lanes | float, other: Lanes | float) -> Lanes:
     model = next((x for x in (one, other) if isinstance(x, Lanes)), condition.cast("uitofp", FLOAT))
     return condition.apply("select", condition.vector, model.like(one).vector, model.like(other).vector)
 
 
-PRIMITIVES = {
+_PRIMITIVES = {
+    "divide": lambda one, other: one / other,
+    "from_bits": _from_bits,
     "lerp": _lerp,
     "maximum": _maximum,
     "sign": _sign,
@@ -155,3 +176,8 @@ PRIMITIVES = {
     "to_bits": _to_bits,
     "where": _where,
 }
+
+
+def on_lanes(function: Any, *arguments: Any) -> Any:
+    """Call a function of `_arithmetic` or `_codes`, which writes its instructions."""
+    return translate(function, _PRIMITIVES, jit=lambda callee: callee)(*arguments)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,15 @@ from numba.core import cgutils
 
 from optfactory.optim._arithmetic import nearest_bits, random_bits, upper_half
 from optfactory.optim._batch import KernelKey
-from optfactory.optim._kernels.cpu_lanes import FLOAT, HALF, INT, PRIMITIVES, Lanes, prefetch
-from optfactory.optim._kernels.translate import translate
+from optfactory.optim._kernels.cpu_lanes import BYTE, FLOAT, HALF, INT, Lanes, on_lanes, prefetch
 
 WIDTH = 16
 """The elements that are taken at a time: of float32, one line of the cache."""
 
 AHEAD = 256
 """How many elements ahead memory is asked for. A processor's own prefetcher stops at the end of each page."""
+
+_ELEMENTS = {torch.float32: FLOAT, torch.bfloat16: HALF, torch.int8: BYTE, torch.uint8: BYTE}
 
 
 @dataclass
@@ -32,49 +34,71 @@ class Loop:
     addresses: Sequence[Any]
     coefficients: Sequence[Any]
     seed: Any
+    row_length: Any
 
     def write(self, start: Any, stop: Any) -> Any:
-        """Take whole vectors, then the rest one by one. Gives the measure's sum of squares, or 0."""
-        builder, total = self.builder, FLOAT(0)
-        rest = builder.sub(stop, builder.urem(builder.sub(stop, start), stop.type(WIDTH)))
-        for width, first, past in ((WIDTH, start, rest), (1, rest, stop)):
-            sums = cgutils.alloca_once_value(builder, ir.VectorType(FLOAT, width)(None))
-            with cgutils.for_range_slice(builder, first, past, stop.type(width)) as (index, _):
-                pointers = self._pointers(index)
-                values = [Lanes.load(builder, pointer, width) for pointer in pointers]
-                coefficients = [Lanes.filled(builder, scalar, width) for scalar in self.coefficients]
-                if self.measures:
-                    value = _on_lanes(self.key.formula.measure, values, coefficients)
-                    (Lanes(builder, builder.load(sums)) + value * value).store(sums)
-                    pointers = list(filter(value.depends_on, pointers))  # The other loads are compiled away.
-                else:
-                    noise = _on_lanes(random_bits, self._counters(index, width), values[1])
-                    results = _on_lanes(self.key.formula.update, values, coefficients)
-                    for pointer, result in zip(pointers[1:], results, strict=True):
-                        self._store(pointer, result, noise)
-                for pointer in pointers:
-                    prefetch(builder, builder.gep(pointer, [INT(AHEAD)]))
-            total = Lanes(builder, builder.load(sums)).add_to(total)
+        """Gives the measure's sum of squares, or 0."""
+        self._sums = {width: self._variable(ir.VectorType(FLOAT, width)(None)) for width in (WIDTH, 1)}
+        self._walk(start, stop)
+        total = FLOAT(0)
+        for sums in self._sums.values():
+            total = Lanes(self.builder, self.builder.load(sums)).add_to(total)
         return total
 
-    def _pointers(self, index: Any) -> list[Any]:
-        elements = (HALF if dtype == torch.bfloat16 else FLOAT for dtype in self.key.dtypes)
-        return [
-            self.builder.gep(self.builder.inttoptr(address, element.as_pointer()), [index])
-            for address, element in zip(self.addresses, elements, strict=True)
-        ]
+    def _walk(self, start: Any, stop: Any) -> None:
+        for width, loop in self._vectors_then_rest(start, stop):
+            with loop as index:
+                self._take(index, width)
+
+    def _vectors_then_rest(self, start: Any, stop: Any) -> Iterator[tuple[int, Any]]:
+        """A loop over whole vectors and one over the elements that are left, each with its width."""
+        builder = self.builder
+        rest = builder.sub(stop, builder.urem(builder.sub(stop, start), stop.type(WIDTH)))
+        for width, first, past in ((WIDTH, start, rest), (1, rest, stop)):
+            yield width, self._counting(first, past, width)
+
+    @contextmanager
+    def _counting(self, first: Any, past: Any, step: int) -> Iterator[Any]:
+        with cgutils.for_range_slice(self.builder, first, past, past.type(step)) as (index, _):
+            yield index
+
+    def _take(self, index: Any, width: int) -> None:
+        builder = self.builder
+        pointers = [self._pointer(at, _ELEMENTS[dtype], index) for at, dtype in enumerate(self.key.dtypes)]
+        values = [self._load(column, pointer, width) for column, pointer in enumerate(pointers)]
+        coefficients = [Lanes.filled(builder, scalar, width) for scalar in self.coefficients]
+        if self.measures:
+            value = on_lanes(self.key.formula.measure, values, coefficients)
+            (Lanes(builder, builder.load(self._sums[width])) + value * value).store(self._sums[width])
+            pointers = list(filter(value.depends_on, pointers))  # The other loads are compiled away.
+        else:
+            noise = on_lanes(random_bits, self._counters(index, width), values[1])
+            self._store_all(
+                index, pointers[1:], on_lanes(self.key.formula.update, values, coefficients), noise
+            )
+        for pointer in pointers:
+            prefetch(builder, builder.gep(pointer, [INT(AHEAD)]))
+
+    def _pointer(self, column: int, element: Any, index: Any) -> Any:
+        return self.builder.gep(self.builder.inttoptr(self.addresses[column], element.as_pointer()), [index])
 
     def _counters(self, index: Any, width: int) -> Lanes:
         first = self.builder.trunc(self.builder.add(self.seed, index), INT)
         offsets = Lanes(self.builder, ir.VectorType(INT, width)(list(range(width))))
         return Lanes.filled(self.builder, first, width) + offsets
 
-    def _store(self, pointer: Any, value: Lanes, noise: Lanes) -> None:
-        if pointer.type.pointee == HALF:
-            noise = noise if self.key.stochastic else _on_lanes(nearest_bits, value)
-            value = _on_lanes(upper_half, value, noise).cast("trunc", HALF)
-        value.store(pointer)
+    def _load(self, column: int, pointer: Any, width: int) -> Lanes:
+        lanes = Lanes.load(self.builder, pointer, width)
+        return (
+            (lanes.cast("zext", INT) << 16).cast("bitcast", FLOAT) if pointer.type.pointee == HALF else lanes
+        )
 
+    def _store_all(self, index: Any, pointers: Sequence[Any], values: Sequence[Lanes], noise: Lanes) -> None:
+        for pointer, value in zip(pointers, values, strict=True):
+            if pointer.type.pointee == HALF:
+                bits = noise if self.key.stochastic else on_lanes(nearest_bits, value)
+                value = on_lanes(upper_half, value, bits).cast("trunc", HALF)
+            value.store(pointer)
 
-def _on_lanes(formula: Any, *arguments: Any) -> Any:
-    return translate(formula, PRIMITIVES, jit=lambda callee: callee)(*arguments)
+    def _variable(self, value: Any) -> Any:
+        return cgutils.alloca_once_value(self.builder, value)

@@ -1,19 +1,24 @@
-"""Run a compiled task on as many threads as torch is allowed, and leave everyone's settings as they were."""
+"""Run a compiled task on as many threads as torch is allowed, and leave everyone's settings as they were.
+
+They are torch's own OpenMP threads where it has such, since those are awake after a backward pass and others
+would compete with them. Numba's pool is never started: once it is, Numba ends any forked process that uses it.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import os
-import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 from numba import types
 from numba.extending import intrinsic
 
+from optfactory._torch_private import native_library
 from optfactory.optim._kernels.native import call, compile_cached
 
 _TASK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
@@ -25,56 +30,65 @@ _TURNS = 16
 Each turn is a run of chunks, which suits the prefetcher: small tensors made in a row lie side by side.
 """
 
-_POOL_SIZE: int = vars(numba.config)["NUMBA_NUM_THREADS"]
-_POOL_OWNER = os.getpid()
-_POOL_LOCK = threading.Lock()  # Numba's fallback pool aborts the process if two threads use it at once.
+_Work = ctypes.c_int64 * 8
+"""The chunks taken so far, those in a turn, all of them, the task's address and its own four arguments."""
+
+_OWNER = os.getpid()
+_PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
 
 
 def spread(task: int, arguments: tuple[int, ...], chunks: int) -> None:
     """Have the function at the address `task` take each of the `chunks` once."""
-    threads = min(torch.get_num_threads(), _POOL_SIZE, chunks)
-    if threads <= 1 or os.getpid() != _POOL_OWNER:  # OpenMP's threads do not survive a fork.
+    threads = min(torch.get_num_threads(), chunks)
+    if threads <= 1 or os.getpid() != _OWNER:  # Threads do not survive a fork.
         _TASK(task)(*arguments, 0, chunks)
-        return
-    with _POOL_LOCK:
-        run = _start_pool()
-        numbas_own = numba.get_num_threads()
-        if threads != numbas_own:  # Setting it takes as long as a dozen small tensors do.
-            numba.set_num_threads(threads)
-        try:
-            run(task, arguments, chunks, threads)
-        finally:
-            if threads != numbas_own:
-                numba.set_num_threads(numbas_own)
+    else:
+        _runner()(_Work(0, max(chunks // (threads * _TURNS), 1), chunks, task, *arguments), threads)
 
 
 @functools.cache
-def _start_pool() -> Any:
-    """Numba shares torch's OpenMP runtime where it can, and overwrites its thread count on starting."""
-    torchs_own = torch.get_num_threads()
-    try:
-        numba.get_num_threads()
-    finally:
-        if torch.get_num_threads() != torchs_own:
-            torch.set_num_threads(torchs_own)
-    signature = types.void(types.int64, types.UniTuple(types.int64, 4), types.int64, types.int64)
-    return compile_cached(functools.partial(numba.njit, signature, parallel=True, nogil=True), _in_parallel)
+def _runner() -> Callable[[Any, int], None]:
+    """A function that calls `_take_turns` on so many threads, and returns when all have ended."""
+    signature = types.void(types.CPointer(types.int64))
+    worker = compile_cached(functools.partial(numba.cfunc, signature), _take_turns)
+    return _on_openmp(worker) or _on_own_threads(worker)
 
 
-def _in_parallel(task: int, arguments: tuple[int, ...], chunks: int, threads: int) -> None:
-    # A parallel loop is slow to compile, so this one serves all tasks, by their addresses.
-    turn, taken = max(chunks // (threads * _TURNS), 1), np.zeros(1, np.int64)
-    for _ in numba.prange(threads):
-        first = _fetch_and_add(taken, turn)
-        while first < chunks:
-            call(None, task, (*arguments, first, min(first + turn, chunks)))
-            first = _fetch_and_add(taken, turn)
+def _on_openmp(worker: Any) -> Callable[[Any, int], None] | None:
+    library = native_library()
+    if not (hasattr(library, "GOMP_parallel") and hasattr(library, "omp_pause_resource_all")):
+        return None
+    # A child would wait for ever for its parent's threads, so they end before a fork. They restart on demand.
+    os.register_at_fork(before=lambda: library.omp_pause_resource_all(_PAUSE_SOFT))
+    # The team is always whole: a smaller one would end the other threads, and torch would start them again.
+    return lambda work, _: library.GOMP_parallel(worker.ctypes, work, torch.get_num_threads(), 0)
+
+
+def _on_own_threads(worker: Any) -> Callable[[Any, int], None]:
+    pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="optfactory")
+
+    def run(work: Any, threads: int) -> None:
+        helpers = [pool.submit(worker.ctypes, work) for _ in range(threads - 1)]
+        try:
+            worker.ctypes(work)
+        finally:  # Even after Ctrl-C, the tensors must outlive the helpers.
+            for helper in helpers:
+                helper.result()
+
+    return run
+
+
+def _take_turns(work: Any) -> None:
+    turn, chunks = work[1], work[2]
+    first = _fetch_and_add(work, turn)
+    while first < chunks:
+        call(None, work[3], (work[4], work[5], work[6], work[7], first, min(first + turn, chunks)))
+        first = _fetch_and_add(work, turn)
 
 
 def _declare_fetch_and_add(context: Any, counter: Any, amount: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        array = context.make_array(counter)(context, builder, operands[0])
-        return builder.atomic_rmw("add", array.data, operands[1], "monotonic")
+        return builder.atomic_rmw("add", *operands, "monotonic")
 
     return types.int64(counter, types.int64), generate
 

@@ -6,16 +6,19 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from types import FunctionType
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 
 def compile_cached(compiler: Callable[..., Any], function: Any, *inputs: object) -> Any:
-    """Compile through Numba's disk cache, or without it where it cannot be written or is damaged.
+    """Compile through Numba's disk cache, or without it where it cannot be written. Damaged files are made anew.
 
     Numba files a function under its name, and looks for changes only in that function's own file. So the
     name gets a digest of the `inputs`: the other modules and the values that go into the code.
@@ -23,11 +26,34 @@ def compile_cached(compiler: Callable[..., Any], function: Any, *inputs: object)
     inputs = (sys.modules[__name__], *inputs)
     texts = [inspect.getsource(item) if inspect.ismodule(item) else repr(item) for item in inputs]
     named = FunctionType(function.__code__, function.__globals__)
-    named.__qualname__ += "_" + hashlib.sha256(repr(texts).encode()).hexdigest()[:16]
+    digest = _digest(repr(texts).encode())
+    named.__qualname__ += f"_{digest}"
     try:
-        return compiler(cache=True)(named)
+        folder = Path(FunctionCache(named).cache_path)
+        for file in _cache_files(folder, digest):
+            if not _seal(file).exists():
+                file.unlink(missing_ok=True)
+        compiled = compiler(cache=True)(named)
     except Exception:  # A fault that is not the cache's comes up again.
         return compiler(cache=False)(named)
+    with suppress(OSError):
+        for file in _cache_files(folder, digest):
+            _seal(file).touch()
+    return compiled
+
+
+def _cache_files(folder: Path, digest: str) -> list[Path]:
+    """This Python's index and data files for one function."""
+    return list(folder.glob(f"*_{digest}-*.py{sys.version_info[0]}{sys.version_info[1]}*.nb[ic]"))
+
+
+def _seal(file: Path) -> Path:
+    """An empty file that vouches for these very bytes. Numba checks none, and would run damaged code."""
+    return file.with_name(f"{file.name}.{_digest(file.read_bytes())}")
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _declare_call(context: Any, dtype: Any, address: Any, arguments: Any) -> Any:

@@ -9,13 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from optfactory.optim._batch import Job
+from optfactory.optim._batch import Job, coefficient_rows
+from optfactory.optim._blocks import row_length
+from optfactory.optim._codes import BLOCK
 
 CHUNK = 1 << 16
 """Tensors are cut into chunks of this many elements, which threads or thread blocks share out."""
 
-FIRST_CHUNK, SEED, SIZE, ADDRESSES = range(4)
-"""The table's fields. The addresses take one field for each column of a batch."""
+FIRST_CHUNK, SEED, ROW_LENGTH, SPAN, SIZE, ADDRESSES = range(6)
+"""The table's fields. The addresses take one field for each column of a batch, and then for each of its scales.
+
+Chunks are cut from the span. That is the size, but with codes the last block of each row counts in full.
+"""
 
 
 class Table(NamedTuple):
@@ -29,20 +34,25 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, jobs: list[Job]) -> Table:
-        batches, coefficients = zip(*jobs, strict=True)
-        counts = [len(batch.params) for batch in batches]
-        fields = np.zeros((ADDRESSES + len(batches[0].columns), sum(counts)), np.int64)
-        np.concatenate([batch.locate() for batch in batches], axis=1, out=fields[SIZE:])
-        if batches[0].key.stochastic:
+        batches = [batch for batch, _ in jobs]
+        memory = [batch.locate() for batch in batches]
+        fields = np.zeros((SIZE + len(memory[0]), sum(len(batch.params) for batch in batches)), np.int64)
+        np.concatenate(memory, axis=1, out=fields[SIZE:])
+        fields[SPAN] = fields[SIZE]
+        if batches[0].key.is_coded:
+            lengths = fields[ROW_LENGTH]
+            lengths[:] = [row_length(weight.shape) for batch in batches for weight in batch.columns[1]]
+            fields[SPAN] += fields[SIZE] // lengths * (-lengths % BLOCK)
+        if batches[0].key.draws_bits:
             fields[SEED] = np.concatenate([batch.seeds() for batch in batches])
-        rows = np.array(coefficients, np.float32).repeat(counts, axis=0)
+        rows = np.concatenate([coefficient_rows(*job) for job in jobs], dtype=np.float32)
         return cls._numbered(fields, rows, batches[0].grad_factor)
 
     @classmethod
     def _numbered(
         cls, fields: NDArray[np.int64], coefficients: NDArray[np.float32], grad_factor: Tensor | None
     ) -> Table:
-        fields[FIRST_CHUNK], chunks = _first_chunks(fields[SIZE].tobytes())
+        fields[FIRST_CHUNK], chunks = _first_chunks(fields[SPAN].tobytes())
         return cls(fields, coefficients, chunks, grad_factor)
 
     def without_races(self, itemsize: int) -> list[Table]:

@@ -1,0 +1,165 @@
+"""How a moment stands in a parameter's state: as one tensor under its key, or as codes and scales.
+
+Those two have keys of their own. Under the moment's key, `torch.distributed.checkpoint` would cast codes into
+a float32 moment, and a program that does not know them would take them for values.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optfactory._torch_private import is_fsdp1_shard
+from optfactory.optim._blocks import CODE_DTYPES, SCALE_DTYPE, decoded, encode_into, scales_shape
+from optfactory.optim._codes import BLOCK, SIGNED_NOT_FINITE, SQUARE_NOT_FINITE
+from optfactory.optim._options import Group, State
+from optfactory.optim._shards import is_dtensor, local_values, placed_like, shards_by_dim
+from optfactory.optim._slices import slices
+
+CODES, SCALES = "_codes", "_scales"
+"""What the two keys add to the moment's."""
+_SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
+_KEYS = ("exp_avg", "momentum_buffer", *_SQUARES)
+_WHOLE = "_optfactory_whole"
+
+
+def moment_dtype(key: str, group: Group, weight: torch.dtype, is_coded: bool) -> torch.dtype:
+    name = None if weight.is_complex else group["state_dtype"]
+    if name != "int8":
+        return getattr(torch, name) if name else weight
+    if is_coded:
+        return _code_dtype(key)
+    # Beside float64, bfloat16 is rounded to the nearest value, and a slow moment would stand still.
+    return torch.float32 if weight == torch.float64 else torch.bfloat16
+
+
+def takes_codes(param: Tensor) -> bool:
+    """Whether `param` has rows, and each of its blocks lies on one rank."""
+    param = getattr(param, _WHOLE, param)
+    shape = scales_shape(param.shape)
+    if shape is None or param.is_complex() or is_fsdp1_shard(param):
+        return False
+    row = len(shape) - 1
+    return not is_dtensor(param) or all(
+        dim < row or (dim == row and param.shape[dim] % (shards * BLOCK) == 0)
+        for dim, shards in shards_by_dim(param).items()
+    )
+
+
+def view_of_rows(param: Tensor, state: State, start: int, stop: int) -> tuple[Tensor, State]:
+    """Some of this rank's indices along dimension 0 as a parameter, and its moments, in the memory of the whole."""
+    view = local_values(param.detach())[start:stop].detach().requires_grad_()
+    setattr(view, _WHOLE, param)
+    scales = [key + SCALES for key in coded_keys(state)]
+    return view, {
+        key: local_values(value)[start:stop]
+        for key, value in state.items()
+        if isinstance(value, Tensor) and (value.shape == param.shape or key in scales)
+    }
+
+
+def coded_keys(state: Container[str]) -> list[str]:
+    """The moments that `state` has as codes and scales."""
+    return [key for key in _KEYS if key + CODES in state and key + SCALES in state]
+
+
+def by_moment(state: Mapping[str, Any]) -> State:
+    """`state` with codes under their moment's key, and no scales: for a look at its keys, shapes and dtypes."""
+    plain = dict(state)
+    for key in coded_keys(state):
+        plain[key] = plain.pop(key + CODES)
+        del plain[key + SCALES]
+    return plain
+
+
+def wrong_codes(state: Mapping[str, Any], param: Tensor) -> str:
+    """What is wrong with the codes and scales in the saved state of `param`, if anything is."""
+    for key in coded_keys(state):
+        parts = (
+            (key + CODES, _code_dtype(key), param.shape),
+            (key + SCALES, SCALE_DTYPE, scales_shape(param.shape)),
+        )
+        for name, dtype, shape in parts:
+            if getattr(state[name], "dtype", None) != dtype:
+                return f"{name} has been cast to {getattr(state[name], 'dtype', type(state[name]).__name__)}"
+            if state[name].shape != shape:
+                return f"{name} is {tuple(state[name].shape)}, where {shape and tuple(shape)} is needed"
+    return ""
+
+
+def zeros(key: str, dtype: torch.dtype, param: Tensor) -> State:
+    if dtype not in CODE_DTYPES:
+        return {key: torch.zeros_like(param, dtype=dtype)}
+    whole, local = scales_shape(param.shape), local_values(param)
+    assert whole
+    dim = len(whole) - 1
+    shape = (*local.shape[:dim], -(-math.prod(local.shape[dim:]) // BLOCK))
+    scales = torch.zeros(shape, dtype=SCALE_DTYPE, device=local.device)
+    if is_dtensor(param):
+        strides = torch.empty(whole, device="meta").stride()
+        scales = type(param.data).from_local(  # type: ignore[attr-defined]
+            scales, param.device_mesh, param.placements, shape=torch.Size(whole), stride=strides
+        )
+    return {key + CODES: torch.zeros_like(param, dtype=dtype), key + SCALES: scales}
+
+
+@torch.no_grad()
+def converted(saved: State, key: str, dtype: torch.dtype, param: Tensor) -> State:
+    """A moment of `saved` in `dtype`, on the device of `param` and laid out like it."""
+    if key not in coded_keys(saved):
+        if dtype not in CODE_DTYPES:
+            return {key: _laid_out_like(saved[key].to(param.device, dtype), param)}
+        state = zeros(key, dtype, param)
+        moment, codes, scales = map(local_values, (placed_like(saved[key], param), *state.values()))
+        for part in slices(moment.shape):
+            encode_into(part.of(codes), part.of_scales(scales, codes.shape), part.of(moment))
+        return state
+    # Where the shards of `param` cut through blocks, the moment is decoded whole.
+    holder = param if takes_codes(param) else torch.empty(0, device=param.device)
+    codes, scales = (placed_like(saved[key + suffix], holder) for suffix in (CODES, SCALES))
+    if dtype in CODE_DTYPES:
+        return {key + CODES: _laid_out_like(codes, param), key + SCALES: scales.contiguous()}
+    moment = torch.empty_like(codes, dtype=dtype)
+    codes, scales, values = map(local_values, (codes, scales, moment))
+    for part in slices(codes.shape):
+        part.of(values).copy_(decoded(part.of(codes), part.of_scales(scales, codes.shape)))
+    return {key: _laid_out_like(placed_like(moment, param), param)}
+
+
+def without_codes(state: State, param: Tensor, but: Container[str] = ()) -> State:
+    """`state` with ordinary moments in the dtype of `param`."""
+    plain = by_moment(state)
+    for key in coded_keys(state):
+        if key not in but:
+            plain |= converted(state, key, param.dtype, param)
+    return plain
+
+
+def local_moment(state: State, key: str) -> Tensor:
+    """This rank's values of a moment, however they are kept."""
+    if key in state:
+        return local_values(state[key])
+    return decoded(local_values(state[key + CODES]), local_values(state[key + SCALES]))
+
+
+def finite_unless_marked(codes: Tensor) -> Tensor:
+    """One number, which is NaN if some element of the moment is not finite."""
+    if not codes.numel():
+        return torch.zeros((), device=codes.device)
+    is_marked = codes.min() == SIGNED_NOT_FINITE if codes.is_signed() else codes.max() == SQUARE_NOT_FINITE
+    return torch.where(is_marked, math.nan, 0.0)
+
+
+def _code_dtype(key: str) -> torch.dtype:
+    return torch.uint8 if key in _SQUARES else torch.int8
+
+
+def _laid_out_like(moment: Tensor, param: Tensor) -> Tensor:
+    """A kernel needs a moment's elements in the same order in memory as its weight's."""
+    if moment.stride() == param.stride():
+        return moment
+    return torch.empty_like(param, dtype=moment.dtype).copy_(moment)

@@ -1,0 +1,66 @@
+"""What a value becomes on its way through an eight-bit code, and where the blocks lie."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from optfactory.optim import _moments
+from optfactory.optim._blocks import decoded, encode_into, scales_shape
+from tests.optim.cases import assert_same
+
+BOTH_CODES = pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+
+
+def through_codes(values, dtype, noise=None):
+    codes, scales = _moments.zeros("", dtype, values).values()
+    encode_into(codes, scales, values, noise)
+    return decoded(codes, scales)
+
+
+@BOTH_CODES
+@settings(max_examples=40)
+@given(largest=st.integers(-90, 120), octaves=st.floats(0, 30), seed=st.integers(0, 99))
+def test_every_element_is_exact_in_proportion_to_itself(dtype, largest, octaves, seed):
+    generator = torch.Generator().manual_seed(seed)
+    values = 2 ** (largest - octaves * torch.rand(2, 150, generator=generator))
+    if dtype.is_signed:
+        values *= torch.randn(2, 150, generator=generator).sign()
+    found = through_codes(values, dtype)
+    reach = (124 if dtype.is_signed else 251) - 4  # The bits are only nearly a logarithm.
+    per_octave = next((steps for steps in (32, 16, 8) if octaves * steps <= reach), 4)
+    assert ((found - values).abs() <= values.abs() / (2 * per_octave)).all()
+    assert_same(through_codes(found, dtype), found)
+
+
+@BOTH_CODES
+def test_stochastic_rounding_has_no_bias(dtype):
+    values = torch.logspace(-4, 0, 64).expand(4096, 64)
+    every_share = (torch.arange(4096, dtype=torch.int32) * 16 + 8)[:, None].expand(4096, 64)
+    torch.testing.assert_close(
+        through_codes(values, dtype, every_share).mean(0), values[0], rtol=1e-4, atol=0
+    )
+
+
+def test_out_of_reach_a_first_moment_vanishes_and_a_square_stays_above_its_value():
+    values = torch.tensor([[1.0, 1e-30, 0.0, *[0.5] * 29]])
+    assert through_codes(values, torch.int8)[0, :3].tolist() == [1, 0, 0]
+    _, tiny, zero = through_codes(values, torch.uint8)[0, :3].tolist()
+    assert tiny > 1e-30
+    assert zero == 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "scales"),
+    [
+        ((7, 128), (7, 1)),
+        ((7, 129), (7, 2)),
+        ((8, 16, 3, 3), (8, 2)),
+        ((4, 6, 200), (4, 6, 2)),
+        ((1000,), None),
+        ((1000, 8), None),
+        ((), None),
+    ],
+)
+def test_blocks_never_cross_an_index_of_dimension_0(shape, scales):
+    assert scales_shape(shape) == scales
