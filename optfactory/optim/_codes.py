@@ -21,33 +21,34 @@ BLOCK = 128
 """The most elements that share a scale."""
 
 SIZE_BITS, INFINITY, NAN, SIGN_BIT = 0x7FFFFFFF, 0x7F800000, 0x7FC00000, -0x80000000
+OCTAVE = 1 << 23
 FINEST = 18
 """The finest step is 2 to this power, which leaves 5 of a float32's 23 bits of mantissa."""
 SIGNED_NOT_FINITE, SQUARE_NOT_FINITE = -128, 255
 
 
 def upper_bound(value: Tensor) -> Tensor:
-    """A block's scale needs the largest of these. What is not finite does not count."""
-    size = to_bits(value) & SIZE_BITS
-    return where(size < INFINITY, size, 0)
+    """A block's scale needs the largest of these. What is not finite wraps round to the bottom, and does not count."""
+    return (to_bits(value) & SIZE_BITS) + OCTAVE
 
 
 def lower_bound(value: Tensor) -> Tensor:
-    """And the smallest of these. A zero wraps round to the top, and does not count."""
-    return ((to_bits(value) & SIZE_BITS) - 1) & SIZE_BITS
+    """And the smallest of these. All sizes but zero wrap round to the bottom, so a zero does not count."""
+    return (to_bits(value) & SIZE_BITS) + SIZE_BITS
 
 
 def choose_scale(upper: Tensor, lower: Tensor, signed: bool) -> Tensor:
     """The scale's sixteen bits. All are zero for a block of zeros."""
     codes = 127 if signed else 254
     reach = (codes - 3) << FINEST  # Either end may be rounded outwards.
-    span = upper - lower
+    largest = where(upper > OCTAVE, upper - OCTAVE, 0)
+    span = largest - (lower - SIZE_BITS)
     coarser = span * 0
     coarser = where(span > reach, coarser + 1, coarser)
     coarser = where(span > 2 * reach, coarser + 1, coarser)
     coarser = where(span > 4 * reach, coarser + 1, coarser)
     shift = coarser + FINEST
-    floor = ((upper - 1) >> shift) + 1 - codes
+    floor = ((largest - 1) >> shift) + 1 - codes
     return ((where(floor > 0, floor, 0) << shift) >> 16) | coarser
 
 

@@ -1,7 +1,8 @@
 """The CPU kernel's loop where the moments are codes. It goes block by block, and twice over each.
 
 A block's scale depends on all its new moments. So the first pass updates the weights and leaves the moments
-on the stack, and the second codes them from there.
+on the stack, and the second codes them from there. Where two blocks are equally long, the second pass over one
+runs inside the first pass over the next, and so fills the wait for its square roots and divisions.
 """
 
 from __future__ import annotations
@@ -26,6 +27,9 @@ class BlockLoop(Loop):
         self._moments = range(2, len(self.key.dtypes))
         self._waiting = {at: cgutils.alloca_once(builder, FLOAT, BLOCK) for at in self._moments}
         self._noise = cgutils.alloca_once(builder, INT, BLOCK)
+        # Of the block whose moments are on the stack.
+        self._last_first, self._last_length = (self._variable(start.type(0)) for _ in range(2))
+        self._last_scales = {at: self._variable(INT(0)) for at in self._moments}
         padded = builder.mul(builder.udiv(builder.add(self.row_length, start.type(BLOCK - 1)), size), size)
         in_row = self._variable(builder.urem(start, padded))
         position = self._variable(
@@ -41,6 +45,7 @@ class BlockLoop(Loop):
             builder.store(
                 builder.select(goes_on, builder.add(builder.load(in_row), size), size.type(0)), in_row
             )
+        self._code_last_block()
 
     def _take_block(self, block: Any, past: Any) -> None:
         builder = self.builder
@@ -51,20 +56,38 @@ class BlockLoop(Loop):
             for at in self._moments
             for width in (WIDTH, 1)
         }
-        super()._walk(self._first, past)
         if self.measures:
+            super()._walk(self._first, past)
             return
-        scales = {at: self._new_scale(at) for at in self._moments}
+        length = builder.sub(past, self._first)
+        with builder.if_else(builder.icmp_signed("==", length, builder.load(self._last_length))) as branches:
+            for branch, self._codes_on_the_way in zip(branches, (True, False), strict=True):
+                with branch:
+                    if not self._codes_on_the_way:
+                        self._code_last_block()
+                    super()._walk(self._first, past)
         for at, place in places.items():
-            builder.store(builder.trunc(scales[at], HALF), place)
-        for width, loop in self._vectors_then_rest(self._first, past):
-            with loop as index:
-                noise = Lanes.load(builder, self._on_stack(self._noise, index), width)
-                for at in self._moments:
-                    value = Lanes.load(builder, self._on_stack(self._waiting[at], index), width)
-                    scale = Lanes.filled(builder, scales[at], width)
-                    codes = on_lanes(encode, value, scale, noise, self._is_signed(at))
-                    codes.cast("trunc", BYTE).store(self._pointer(at, BYTE, index))
+            scale = self._new_scale(at)
+            builder.store(builder.trunc(scale, HALF), place)
+            builder.store(scale, self._last_scales[at])
+        builder.store(self._first, self._last_first)
+        builder.store(length, self._last_length)
+
+    def _code_last_block(self) -> None:
+        length = self.builder.load(self._last_length)
+        for width, loop in self._vectors_then_rest(length.type(0), length):
+            with loop as offset:
+                self._code(offset, width)
+
+    def _code(self, offset: Any, width: int) -> None:
+        builder = self.builder
+        index = builder.add(builder.load(self._last_first), offset)
+        noise = Lanes.load(builder, builder.gep(self._noise, [offset]), width)
+        for at in self._moments:
+            value = Lanes.load(builder, builder.gep(self._waiting[at], [offset]), width)
+            scale = Lanes.filled(builder, builder.load(self._last_scales[at]), width)
+            codes = on_lanes(encode, value, scale, noise, self._is_signed(at))
+            codes.cast("trunc", BYTE).store(self._pointer(at, BYTE, index))
 
     def _load(self, column: int, pointer: Any, width: int) -> Lanes:
         lanes = super()._load(column, pointer, width)
@@ -76,9 +99,12 @@ class BlockLoop(Loop):
 
     def _store_all(self, index: Any, pointers: Sequence[Any], values: Sequence[Lanes], noise: Lanes) -> None:
         super()._store_all(index, pointers[:1], values[:1], noise)
-        noise.store(self._on_stack(self._noise, index))
+        offset = self.builder.sub(index, self._first)
+        if self._codes_on_the_way:
+            self._code(offset, noise.width)
+        noise.store(self.builder.gep(self._noise, [offset]))
         for at, value in zip(self._moments, values[1:], strict=True):
-            value.store(self._on_stack(self._waiting[at], index))
+            value.store(self.builder.gep(self._waiting[at], [offset]))
             upper, lower = self._bounds[at, value.width]
             on_lanes(upper_bound, value).larger(self._read(upper)).store(upper)
             on_lanes(lower_bound, value).smaller(self._read(lower)).store(lower)
@@ -93,9 +119,6 @@ class BlockLoop(Loop):
 
     def _is_signed(self, column: int) -> bool:
         return self.key.dtypes[column] == torch.int8
-
-    def _on_stack(self, array: Any, index: Any) -> Any:
-        return self.builder.gep(array, [self.builder.sub(index, self._first)])
 
     def _read(self, variable: Any) -> Lanes:
         return Lanes(self.builder, self.builder.load(variable))
