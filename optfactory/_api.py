@@ -19,7 +19,7 @@ from optfactory._model.inventory import take_inventory
 from optfactory._model.parts import Model, Parts, as_module
 from optfactory._plan.decisions import Decisions
 from optfactory._plan.planner import decide
-from optfactory._plan.scope import HeldParam, bind, in_scope
+from optfactory._plan.scope import HeldParam, bind, check_numbers, in_scope, with_own_head
 from optfactory._plan.selection import ParamIndex
 from optfactory._plan.timeline import Timeline
 from optfactory._problems import Place, Problems, quoted, warn
@@ -166,17 +166,19 @@ def _decide(
         params = dict(enumerate(found))
     else:
         held: dict[nn.Parameter, HeldParam] = {}
+        inventory, _ = take_inventory(as_module(whole))
         for part, found in map(take_inventory, model if isinstance(model, Parts) else [model]):
+            check_numbers(inventory, part, problems)
             held |= {
                 p: HeldParam(i.names, i.shape, i.requires_grad)
                 for p, i in zip(found, part.params, strict=True)
             }
-        inventory, indices = bind(take_inventory(as_module(whole))[0], list(held.values()), problems)
+        inventory, indices = bind(inventory, list(held.values()), problems)
         params = dict(zip(indices, held, strict=True))
     if spec.scope:
         owned = in_scope(spec, inventory, problems)
         inventory, params = (
-            inventory.only(owned),
+            with_own_head(inventory.only(owned)),
             {at: params[old] for at, old in enumerate(owned) if old in params},
         )
     return decide(spec, inventory, problems), params

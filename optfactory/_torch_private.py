@@ -150,6 +150,11 @@ def ddp_parameters(wrapper: DistributedDataParallel) -> Sequence[Tensor]:
     return wrapper._module_parameters if hasattr(wrapper, "reducer") else ()
 
 
+def ddp_may_be_left_early(wrapper: DistributedDataParallel) -> bool:
+    """Whether it is under `Join`, where a rank that has run out of data takes no more steps."""
+    return bool(wrapper._join_config.enable)
+
+
 def ddp_averaged(wrapper: DistributedDataParallel) -> set[Tensor]:
     """The parameters whose gradients it averages. For a moment this takes as much memory as they do."""
     return {

@@ -65,7 +65,7 @@ def assert_equivalent(model: Model, cfg: Config, optimizer: Optimizer) -> None:
     """Check that the config gives each parameter the class and the settings that it has in a hand-built optimizer.
 
     The order and the number of groups do not matter. A parameter that the optimizer lacks, or that requires no
-    gradient, counts as frozen. The model is not changed.
+    gradient, counts as frozen. What changes over the run, and clipping, are not compared. The model is not changed.
     """
     __tracebackhide__ = True
     plan, params = plan_optimizer(model, cfg), named_parameters(as_module(model))
@@ -84,6 +84,8 @@ def assert_equivalent(model: Model, cfg: Config, optimizer: Optimizer) -> None:
                     f"{'trains' if name in trained else 'is frozen'} in the config, and not in the optimizer",
                 )
             )
+    by_row = {name for of_stage in plan._rows.values() for name in of_stage}
+    faults += [(name, "its rows are not all treated alike in the config") for name in sorted(by_row)]
     lines = [f"{name}: {fault}" for name, fault in fold(faults)]
     if strays := len(theirs.keys() - set(params.values())):
         lines.append(f"the optimizer holds {count(strays, 'tensor')} that the model lacks")

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from optfactory import _torch_private as private
@@ -147,6 +148,9 @@ def parallel_facts():
     model.bias.requires_grad_(False)
     ddp = nn.parallel.DistributedDataParallel(model)
     facts = [len(private.ddp_parameters(ddp)), private.ddp_averaged(ddp) == {model.weight}]
+    facts.append(private.ddp_may_be_left_early(ddp))
+    Join([joined := nn.parallel.DistributedDataParallel(nn.Linear(2, 2))])
+    facts.append(private.ddp_may_be_left_early(joined))
     private.ddp_detach(ddp)
     ddp(torch.full((2,), float(dist.get_rank()))).sum().backward()
     facts.append(model.weight.grad[0, 0].item() == dist.get_rank())
@@ -165,5 +169,5 @@ def parallel_facts():
 
 def test_ddp_and_fsdp():
     assert (
-        run_on_ranks(parallel_facts) == [[2, True, True, [(3,), (3, 2)], [True, True], "DTensor", "cpu"]] * 2
+        run_on_ranks(parallel_facts) == [[2, True, False, True, True, [(3,), (3, 2)], [True, True], "DTensor", "cpu"]] * 2
     )

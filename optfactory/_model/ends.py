@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
 from torch import nn
 
 from optfactory._model.flow import Site
+from optfactory._model.parts import Members
 from optfactory._model.roles import RoleGuess, infer_roles, possibly, surely
 from optfactory._model.tree import Shape, Slot, Tree
 from optfactory._model.words import name_has
@@ -19,9 +21,28 @@ def find_ends(tree: Tree, sites: list[Site]) -> dict[Site, RoleGuess]:
     """The sites that are, or may be, ends of the model."""
     projections = {site: weight for site in sites if (weight := _weight(site))}
     ends = dict(_outputs(sites, projections))
+    if isinstance(tree.root.module, Members):
+        # A head ends a model of its own, unless a later member takes its width in.
+        for site in heads_of_members(sites):
+            later = (projections.get(other) for other in sites[sites.index(site) + 1 :])
+            if not any(weight and weight.shape[1:2] == projections[site].shape[:1] for weight in later):
+                ends[site] = surely("head")
     ends |= {site: surely("embedding") for site in projections if _embeds_patches(site)}
     ends |= {site: surely("embedding") for site in sites if _is_token(site)}
     return ends | dict.fromkeys(_declared_heads(tree, sites, projections), surely("head"))
+
+
+def heads_of_members(sites: list[Site]) -> Iterator[Site]:
+    """The linear layers that would be heads if each of the model's own children were a model."""
+    members = defaultdict(list)
+    for site in sites:
+        if "." in site.path:
+            members[site.path.partition(".")[0]].append(site)
+    for own in members.values():
+        projections = {site: weight for site in own if (weight := _weight(site))}
+        for site, guess in _outputs(own, projections):
+            if guess.roles and len(projections[site].shape) == 2:
+                yield site
 
 
 def _weight(site: Site) -> Slot | None:

@@ -73,7 +73,10 @@ class Inventory:
     """Each block stack's path and length, in model order."""
     chain: Chain = field(default_factory=Chain)
     marks: Mapping[str, frozenset[int]] = field(default_factory=dict)
-    """The parameters that the model's structure makes an `expert` or a `router`, or marks as `no_decay`."""
+    """The parameters that the model's structure makes an `expert` or a `router`, or marks as `no_decay`.
+
+    Under `own_head` are those that would be a head if the model's child that holds them stood alone.
+    """
     gaps: tuple[str, ...] = ()
     """Signs that this is only a part of a model."""
     norms: tuple[TrackingNorm, ...] = ()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from optfactory._model.depth import Stretch, stretches
-from optfactory._model.ends import find_ends
+from optfactory._model.ends import find_ends, heads_of_members
 from optfactory._model.flow import trace
 from optfactory._model.info import Chain, Inventory, ParamInfo
 from optfactory._model.marks import exempt_from_decay, mixture_roles
@@ -76,6 +76,11 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
         _chain(tree, indices),
         {
             "no_decay": frozenset(exempt_from_decay(tree, model, found, params)),
+            "own_head": frozenset(
+                indices[id(param)]
+                for site in heads_of_members(sites)
+                for param in tree.params[site.start : site.start + site.part.size]
+            ),
             **{
                 role: frozenset(indices[id(tree.params[at])] for span in spans for at in span)
                 for role, spans in mixture_roles(tree.root).items()

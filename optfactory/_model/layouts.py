@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from optfactory._model.info import Inventory, ParamInfo
+from optfactory._model.words import name_has
 
 Layout = Literal["out_in", "in_out", "experts_out_in", "experts_in_out"]
 """The order of the dimensions. Any after `out` and `in` are a convolution's kernel, and count as inputs."""
@@ -48,9 +49,20 @@ def infer_layouts(inventory: Inventory) -> list[Layout]:
             below[path].append(info)
             if not path:
                 break
+    experts = inventory.marks.get("expert", ())
     return [
-        _layout(info, ndim, below) for info, ndim in zip(inventory.params, inventory.ndims(), strict=True)
+        "out_in" if at not in experts and _is_cut_into_heads(info) else _layout(info, ndim, below)
+        for at, (info, ndim) in enumerate(zip(inventory.params, inventory.ndims(), strict=True))
     ]
+
+
+def _is_cut_into_heads(info: ParamInfo) -> bool:
+    """A square attention projection that is stored as (width, heads, size of a head)."""
+    return (
+        len(info.shape) == 3
+        and info.shape[0] == info.shape[1] * info.shape[2]
+        and name_has(info.name, "attention")
+    )
 
 
 def _layout(info: ParamInfo, ndim: int, below: dict[str, list[ParamInfo]]) -> Layout:

@@ -24,7 +24,15 @@ def mixture_roles(root: Part) -> dict[str, list[range]]:
         found = [("router", s.offset, 1) for s in part.slots if has_experts and _is_router(s.name)]
         for child in part.children:
             if _is_experts(child):
-                found.append(("expert", child.offset, child.part.size))
+                # Some keep their router among them.
+                members = [
+                    *((s.name, s.offset, 1) for s in child.part.slots),
+                    *map(_span, child.part.children),
+                ]
+                found += [
+                    ("router" if name_has(name, "router") else "expert", child.offset + start, size)
+                    for name, start, size in members
+                ]
             elif has_experts and (
                 _is_router(child.name) or name_has(type(child.part.module).__name__, "router")
             ):
@@ -37,6 +45,10 @@ def mixture_roles(root: Part) -> dict[str, list[range]]:
         role: [range(a, a + size) for own, a, size in inside(root) if own == role]
         for role in ("expert", "router")
     }
+
+
+def _span(child: Child) -> tuple[str, int, int]:
+    return child.name, child.offset, child.part.size
 
 
 def _is_experts(child: Child) -> bool:
@@ -65,7 +77,11 @@ def exempt_from_decay(
 
 
 def _is_positional(info: ParamInfo) -> bool:
-    if "head" in info.roles or not info.module_types.isdisjoint({"Linear", "_ConvNd"}):
+    if (
+        "head" in info.roles
+        or name_has(info.name, "adapter")
+        or not info.module_types.isdisjoint({"Linear", "_ConvNd"})
+    ):
         return False
     owner, _, own = info.name.rpartition(".")
     # A bare parameter is a position table or a token, and a lookup table says which it is.

@@ -17,6 +17,10 @@ class Parts(nn.ModuleList):
     """Parts of one model. Each keeps the names that its parameters have in the whole."""
 
 
+class Members(nn.Module):
+    """Modules and loose parameters that were given by name. Each may be a model of its own."""
+
+
 def as_module(model: Any, may_be_parts: bool = False) -> nn.Module:
     """The caller's modules are only referred to, and stay as they are."""
     if isinstance(model, nn.Module):
@@ -42,7 +46,7 @@ def _is_member(value: object) -> bool:
 
 
 def _holder(named: Mapping[Any, Any]) -> nn.Module:
-    holder = nn.Module()
+    holder = Members()
     params, modules = members(holder)  # `add_module` would refuse keys such as "train" and "type".
     for key, value in named.items():
         if not isinstance(key, str) or not key:

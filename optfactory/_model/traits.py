@@ -42,19 +42,26 @@ def deciding_parameters(model: nn.Module, path: str) -> list[nn.Parameter]:
 
 
 def gaps(tree: Tree, stacks: Mapping[str, range]) -> Iterator[str]:
-    """What a pipeline split leaves behind: missing blocks, or layers set to None beside blocks in a dict."""
+    """What a pipeline split leaves behind: missing blocks, or layers set to None beside too few blocks."""
     for path, numbers in stacks.items():
-        holder = part = tree.root
+        above = [tree.root]
         for name in filter(None, path.split(".")):
-            holder, part = part, next(child.part for child in part.children if child.name == name)
-        present = {child.name for child in part.children}
+            above.append(next(child.part for child in above[-1].children if child.name == name))
+        part = above.pop()
         if isinstance(part.module, nn.Sequential):
             continue
+        present = {child.name for child in part.children}
         missing = [str(number) for number in numbers if str(number) not in present]
-        emptied = [name for name, module in members(holder.module)[1].items() if module is None]
-        if missing and not any(child.part.is_layer for child in part.children):
+        emptied = [
+            name for holder in above for name, inner in members(holder.module)[1].items() if inner is None
+        ]
+        # A list of branches has holes too, among plain layers or chains of them.
+        are_blocks = not any(c.part.is_layer or type(c.part.module) is nn.Sequential for c in part.children)
+        stated = getattr(getattr(above[-1].module, "config", None), "num_hidden_layers", 0) if above else 0
+        is_cut = len(stacks) == 1 and isinstance(stated, int) and len(present) < stated
+        if missing and are_blocks:
             yield f"{path or 'it'} lacks the blocks {some(missing)}"
-        elif emptied and isinstance(part.module, nn.ModuleDict):
+        elif emptied and (is_cut or isinstance(part.module, nn.ModuleDict)):
             yield f"{some(emptied)} have been set to None"
 
 

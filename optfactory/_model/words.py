@@ -16,6 +16,7 @@ _VOCABULARY = {
     "weight": r"weight|w|kernel|proj",
     # Modules
     "accessory": r"heads?|classifiers?|embed\w*|proj|project\w*|mergers?|experts",
+    "adapter": r"lora",
     "attention": r"attention|attn",
     "branch": r"branch",
     "embedding": r"emb|embed\w*|wpe|wte",

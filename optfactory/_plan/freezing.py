@@ -52,6 +52,13 @@ def decide_stages(
                 stage.place,
                 *_why_nothing_trains(frozen_by, len(params) - len(own), top.doubts + effect.doubts),
             )
+        enabled = _union([top.enabled, effect.enabled])
+        if beyond := [at for at in enabled if trainable.get(at) == -1 and _own(~enabled[at], params[at])]:
+            problems.warn(
+                (stage.place if beyond[0] in effect.enabled else spec.place).child("enable_grad"),
+                f"all rows of {some(param_index.names(beyond))} will train, since the model came with them trainable.",
+                "To train only some rows, name them in train_only too.",
+            )
         _check_wanted(effect.wanted, decisions[-1:], param_index, problems)
     _check_wanted(top.wanted, decisions, param_index, problems)
     if not problems.errors:

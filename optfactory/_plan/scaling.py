@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
@@ -51,12 +52,15 @@ def _apply_layer_decay(
         raise decay.place.error(
             f"{'that part of the' if tower or decay.stack else 'the'} model has no repeated blocks."
         )
-    if twice := depths.keys() & scales.factors.keys():
+    params = index.inventory.params
+    # Towers may share a tied embedding, which then takes the lower scale.
+    if twice := [at for at in depths if at in scales.factors and len(params[at].names) == 1]:
         raise decay.place.error(
             f"an earlier layer_decay already scales {some(index.names(twice), 2)}.",
             "Give each its own tower with modules.",
         )
-    scales.factors.update({at: decay.rate**depth for at, depth in depths.items()})
+    for at, depth in depths.items():
+        scales.factors[at] = min(decay.rate**depth, scales.factors.get(at, math.inf))
     if index.depth is None and real is not None and real != depths:
         counted, blocks = (max(found.values(), default=1) - 1 for found in (depths, real))
         cause = (

@@ -34,6 +34,39 @@ def in_scope(spec: Spec, inventory: Inventory, problems: Problems) -> list[int]:
     return sorted(selected)
 
 
+def with_own_head(scoped: Inventory) -> Inventory:
+    """A scope without the model's head may be a model of its own, as a GAN's generator is."""
+    params, found = list(scoped.params), scoped.marks.get("own_head", frozenset())
+    if not found or any("head" in info.roles for info in params):
+        return scoped
+    last = max(params, key=lambda info: info.use_order).name.partition(".")[0]
+    for at in (at for at in found if params[at].name.partition(".")[0] == last):
+        info = params[at]
+        params[at] = info._replace(
+            roles=info.roles - {"matrix"} | {"head"}, possible_roles=info.possible_roles - {"head"}
+        )
+    return replace(scoped, params=tuple(params))
+
+
+def check_numbers(whole: Inventory, part: Inventory, problems: Problems) -> None:
+    """A slice of a `ModuleList` counts from 0 again. That shows in the part that has what follows the last block."""
+    in_blocks = [info for info in whole.params if info.blocks]
+    last = max(in_blocks, key=lambda info: info.use_order, default=None)
+    names = {name for info in part.params for name in info.names}
+    if last is None or last.name in names:
+        return
+    own = [info for info in in_blocks if info.name in names and info.blocks[0].stack == last.blocks[0].stack]
+    after = [info for info in whole.params if info.name in names and info.use_order > last.use_order]
+    holds_first_layer = min(whole.params, key=lambda info: info.use_order).name in names
+    if own and after and not holds_first_layer:
+        problems.error(
+            Place("whole"),
+            f"the part has {own[-1].blocks[0].path} and then {after[0].name}, but not {last.blocks[0].path}.",
+            "A slice of a ModuleList numbers its blocks from 0 again. "
+            "Keep them in a ModuleDict, under their own numbers.",
+        )
+
+
 def bind(whole: Inventory, held: Sequence[HeldParam], problems: Problems) -> tuple[Inventory, list[int]]:
     """The whole with the parts' flags and first names, and the index in it of each held parameter.
 

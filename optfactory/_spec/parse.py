@@ -44,6 +44,8 @@ def parse_block(
             extra = _first_extra(algorithm, fields.get("param_groups", ()))
             top = read_top_settings(algorithm, entries, block.place, extra, problems)
     fields |= _read_fields(entries, _left_to_us(MODEL_KEYS, algorithm), problems)
+    if fields.get("scope") == ():
+        problems.error(entries["scope"].place, "the scope is empty, so the optimizer would own nothing.")
     for selector in (selector for selector in fields.get("scope", ()) if selector.has_rows):
         problems.error(selector.place, "a scope holds whole parameters.", "Choose rows with train_only.")
     timing = Timing(_read_fields(entries, _left_to_us(RECIPE_KEYS, algorithm), problems), source, problems)

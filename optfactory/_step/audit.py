@@ -10,12 +10,13 @@ from torch.optim import Optimizer
 
 from optfactory._checkpoint.schedulers import realign_schedulers
 from optfactory._model.inventory import named_parameters
-from optfactory._problems import printable, some
+from optfactory._problems import printable, some, warn
 from optfactory._step.control import Control, Step
 from optfactory._step.ddp import check_ddp
 from optfactory._step.deepspeed import check_deepspeed
 from optfactory._step.fsdp1 import check_fsdp1
 from optfactory._step.run import Run
+from optfactory._step.statistics import hold_statistics
 from optfactory._torch_private import refresh_fsdp2
 from optfactory.optim._batch import PLAIN
 from optfactory.optim._groups import entries, is_named
@@ -60,6 +61,8 @@ class ModelAudit(Control):
         self._most_trainable = max(trainable, self._most_trainable)
         if run.model is not None:
             self._check_parameters(optimizer, run.model)
+            if run.holds_statistics and steps == 0:
+                self._check_norms(optimizer, run.model)
         if steps >= _FIRST_STEPS - 1 and "moments" not in run.warned_of:
             self._check_moments(optimizer)
 
@@ -93,6 +96,13 @@ class ModelAudit(Control):
                 f"These parameters require a gradient but are in no group, so they will not train: "
                 f"{some([name for name, param in names.items() if param in strays])}. "
                 "They were added or unfrozen after the optimizer was built.",
+            )
+
+    def _check_norms(self, optimizer: Optimizer, model: nn.Module) -> None:
+        if new := hold_statistics(model, {entry.param for entry in entries(optimizer)}, is_wanted=True):
+            warn(
+                f"freeze_norm_stats: {some(new)} were replaced after the build, and are held only from now on. "
+                "Build the optimizer after convert_sync_batchnorm."
             )
 
     @torch.no_grad()

@@ -57,7 +57,11 @@ def build(
 
     run = _new_run(decisions, optimizer, factories, changes_flags=bool(changed))
     run.model = model
-    run.whole_groups = [group.name for group in decisions.groups] if is_part else ()
+    run.holds_statistics = bool(decisions.spec.freeze_norm_stats)
+    if is_part:
+        run.whole_groups = [group.name for group in decisions.groups]
+        trained = (info for info in decisions.inventory.params if info.name not in run.never_trained)
+        run.whole_names = {name: min(info.names) for info in trained for name in info.names}
     if is_part or decisions.spec.scope:
         owned = set(params.values())
         run.elsewhere = frozenset(

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from optfactory._plan.timeline import RowRun
 from optfactory._step.norms import squared_norms, summed_over_parts
 from optfactory._step.run import Run
+from optfactory.optim._groups import entries
 
 
 class Step:
@@ -48,18 +49,24 @@ class Step:
         groups = {
             group.get("name", f"group_{at}"): group for at, group in enumerate(self.optimizer.param_groups)
         }
-        items = (
-            (name, p, tensor_of(p))
+        copies: dict[Tensor, int] = {}
+        if self._run.whole_groups:
+            by_name = self._run.copies(self.optimizer)
+            copies = {param: by_name.get(name, 1) for name, param, _ in entries(self.optimizer)}
+        found = squared_norms(
+            ((name, copies.get(p, 1)), p, tensor_of(p))
             for name, group in groups.items()
             for p in group["params"]
             if not is_lazy(p)
         )
-        found = squared_norms(items)
         zero = next(iter(found.values()), torch.zeros((), dtype=torch.float64)).new_zeros(())
         names = self._run.whole_groups or list(groups)
-        squares = torch.stack([found.get(name, zero) for name in names])
+        shares = dict.fromkeys(names, zero)
+        for (name, count), square in found.items():
+            shares[name] = shares.get(name, zero) + square / count
+        squares = torch.stack([shares[name] for name in names])
         if self._run.whole_groups:
-            squares = summed_over_parts(squares, self._run.copies_of_this_part(self.optimizer))
+            squares = summed_over_parts(squares)
         return dict(zip(names, squares.sqrt(), strict=True))
 
     def group_grad_norms(self) -> dict[str, Tensor]:

@@ -45,9 +45,8 @@ def squared_norms(items: Iterable[tuple[Label, Tensor, Tensor | None]]) -> dict[
     return totals
 
 
-def summed_over_parts(values: Tensor, copies: int) -> Tensor:
-    """The sum over a pipeline's parts, of values that all the `copies` of each part have alike."""
-    return _summed_over(values / copies, None) if is_distributed() else values
+def summed_over_parts(values: Tensor) -> Tensor:
+    return _summed_over(values, None) if is_distributed() else values
 
 
 def holds_on_any_rank(flag: Tensor) -> bool:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import takewhile
 
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,10 +15,11 @@ from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, Progress, posit
 from optfactory._model.inventory import named_parameters
 from optfactory._plan.timeline import Position, Timeline
 from optfactory._problems import quoted, some, warn
+from optfactory._step.pipeline import count_copies
+from optfactory._step.statistics import mark_resting
 from optfactory._torch_private import refresh_fsdp2
 from optfactory.optim._groups import entries, is_named, set_rate, set_trainable
 from optfactory.optim._options import Group
-from optfactory.optim._shards import is_distributed
 
 
 @dataclass(eq=False)
@@ -53,6 +53,9 @@ class Run:
     """Parameters that are not this optimizer's business: outside its scope, or in another part of the pipeline."""
     whole_groups: Sequence[str] = ()
     """For a pipeline part, the names of the whole model's groups."""
+    whole_names: Mapping[str, str] = field(default_factory=dict)
+    """And one name for each of its parameters that train, by any of their names."""
+    holds_statistics: bool = False
     model: nn.Module | None = None
 
     def __post_init__(self) -> None:
@@ -60,7 +63,7 @@ class Run:
         self.scheduled_rates: dict[str | None, float] = {}
         """By the group's name: the rate that was last written into it."""
         self._unchecked_progress: Mapping[str, Progress] = {}
-        self._copies = 0
+        self._copies: Mapping[str, int] | None = None
         self._follow(self.timeline)
 
     def _follow(self, timeline: Timeline) -> None:
@@ -83,6 +86,7 @@ class Run:
         self.check_schedule(progress, is_exact=True)
         self.position = self.position and timeline.settled(self.position)
         self.apply_stage(optimizer)
+        self._check_turns(optimizer)
 
     @property
     def stage_names(self) -> Collection[str]:
@@ -107,14 +111,10 @@ class Run:
         sets = (self.timeline.trainable(Position(name, 0, previous[name])) for name in names)
         return self.ever_trainable - self.ever_trainable.intersection(*sets)
 
-    def copies_of_this_part(self, optimizer: Optimizer) -> int:
-        """How many ranks hold the same part of a pipeline, whole or in shards. The first call is a collective."""
-        if not self._copies:
-            own = hashlib.sha256(repr(sorted(entry.name for entry in entries(optimizer))).encode()).digest()
-            of_ranks: list[bytes | None] = [own] * (dist.get_world_size() if is_distributed() else 1)
-            if is_distributed():
-                dist.all_gather_object(of_ranks, own)
-            self._copies = of_ranks.count(own)
+    def copies(self, optimizer: Optimizer) -> Mapping[str, int]:
+        """For a pipeline part, how often each parameter is held. The first call is a collective."""
+        if self._copies is None:
+            self._copies = count_copies(optimizer, self.whole_names)
         return self._copies
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -172,6 +172,22 @@ class Run:
             if (own := progress.get(group.get("name", ""))) and own.run_schedule and not self.is_scheduled:
                 set_rate(group, float(group.get("initial_lr", group["lr"])))
         self.apply_stage(optimizer)
+        self._check_turns(optimizer)
+
+    def _check_turns(self, optimizer: Optimizer) -> None:
+        """A share of a longer run puts off the turns of blocks that have had theirs."""
+        if not self.position or self.awaits_length or not self.stages[self.position.stage].unfreeze_every:
+            return
+        earlier = takewhile(self.position.stage.__ne__, self.stages)
+        waiting = self.resting().difference(*(self.stages[name].trainable for name in earlier))
+        waiting &= self.stages[self.position.stage].trainable
+        if again := [
+            name for name, param, _ in entries(optimizer) if name in waiting and optimizer.state.get(param)
+        ]:
+            warn(
+                f"{some(again)} have trained, and are frozen again until their turn under this config's "
+                "unfreeze_every. To keep their turns in a run of another length, give it in steps."
+            )
 
     def check_schedule(self, progress: Mapping[str, Progress], is_exact: bool) -> None:
         if self.awaits_length:
@@ -243,13 +259,15 @@ class Run:
     def _set_flags(self, optimizer: Optimizer) -> bool:
         """Returns whether any flag changed."""
         frozen = frozenset() if self.force_trainable else self.resting()
-        self.sometimes_frozen |= (
-            frozen  # After set_stage, other parameters may be new to a stage, and wait their turn.
-        )
+        # After set_stage, other parameters may be new to a stage, and wait their turn.
+        self.sometimes_frozen |= frozen
         varying = [entry for entry in entries(optimizer) if entry.name in self.sometimes_frozen]
         changed = any(param.requires_grad == (name in frozen) for name, param, _ in varying)
         for name, param, _ in varying:
             set_trainable(param, name not in frozen)
+        if self.holds_statistics and self.model is not None:
+            resting = self.resting() - frozen
+            mark_resting(self.model, {param for name, param, _ in varying if name in resting})
         return changed
 
     # Names.

@@ -14,25 +14,43 @@ from torch import Tensor, nn
 from optfactory._model.traits import deciding_parameters, norms_with_statistics
 
 
-def hold_statistics(model: nn.Module, owned: Set[Tensor], is_wanted: bool) -> None:
+def hold_statistics(model: nn.Module, owned: Set[Tensor], is_wanted: bool) -> list[str]:
+    """Returns the paths of the norms that had no hooks yet."""
+    new = []
     for path, norm in norms_with_statistics(model):
         deciding, attributes = deciding_parameters(model, path), vars(norm)
         has_hooks = "_optfactory_is_watched" in attributes
         if not deciding or not owned >= set(deciding) or not (is_wanted or has_hooks):
             continue
-        if not has_hooks:
-            norm.register_forward_pre_hook(_enter_norm)
-            norm.register_forward_hook(_leave_norm, always_call=True)
+        if has_hooks:
+            attributes["_optfactory_is_watched"] = is_wanted
+            continue
+        new.append(path)
+        norm.register_forward_pre_hook(_enter_norm)
+        norm.register_forward_hook(_leave_norm, always_call=True)
         # A norm's own parameters are looked up in each pass, since sharding swaps them.
         stand_ins = [] if list(norm.parameters()) else deciding
+        attributes.update(_optfactory_is_watched=is_wanted, _optfactory_stand_ins=stand_ins)
         attributes.update(
-            _optfactory_is_watched=is_wanted, _optfactory_stand_ins=stand_ins, _optfactory_is_held=False
+            _optfactory_is_held=False, _optfactory_rests=False, _optfactory_momentum=norm.momentum
         )
+    return new
+
+
+def mark_resting(model: nn.Module, resting: Set[Tensor]) -> None:
+    """Inside `all_stages_trainable`, the flags do not tell that a norm's parameters are `resting`."""
+    for path, norm in norms_with_statistics(model):
+        if "_optfactory_rests" in vars(norm):
+            live = [param for param in deciding_parameters(model, path) if param.requires_grad]
+            vars(norm)["_optfactory_rests"] = bool(live) and resting >= set(live)
 
 
 def _enter_norm(norm: Any, inputs: object) -> None:
-    if norm._optfactory_is_watched and norm.training:
-        norm.training = any(param.requires_grad for param in norm._optfactory_stand_ins or norm.parameters())
+    # Weight averaging clears the statistics and the momentum, and then needs passes that measure them anew.
+    is_being_measured = norm.momentum is None and norm._optfactory_momentum is not None
+    if norm._optfactory_is_watched and norm.training and not is_being_measured:
+        deciding = norm._optfactory_stand_ins or norm.parameters()
+        norm.training = not norm._optfactory_rests and any(param.requires_grad for param in deciding)
         norm._optfactory_is_held = not norm.training
 
 

@@ -19,13 +19,13 @@ from optfactory._step.driver import driven
 
 UNKNOWN_YET = LengthSource(RunLength, is_trainer=True, is_provisional=True)
 
-# For each model, the flags that its stages switch, as they were before the build. They go by name: FSDP2
+# For each model, the flags that its stages or rows switch, as they were before the build. They go by name: FSDP2
 # replaces the parameters after the build, and a reference would keep the unsharded ones in memory.
 _own_flags: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
 
 
 def build_afresh(
-    model: nn.Module, cfg: Config, read_length: Callable[[], RunLength], adapt: Callable[[Timeline], Timeline]
+    model: nn.Module, cfg: Config, length: LengthSource, adapt: Callable[[Timeline], Timeline]
 ) -> Optimizer:
     """Build as if for the first time, since trainers build again for each fit.
 
@@ -35,7 +35,7 @@ def build_afresh(
     found = {name: param.requires_grad for name, param in params.items()}
     _set_flags(params, earlier)
     try:
-        problems, length = Problems(), LengthSource(read_length, is_trainer=True)
+        problems = Problems()
         optimizer, _ = build_block(model, block_of(cfg, None, None, problems), problems, length, adapt=adapt)
     except BaseException:
         _set_flags(params, found)
@@ -43,7 +43,10 @@ def build_afresh(
     run, own = driven(optimizer)[1].run, found | earlier
     of_other_scopes = earlier.keys() & run.elsewhere
     _set_flags(params, {name: found[name] for name in of_other_scopes})
-    _own_flags[model] = {name: own[name] for name in run.sometimes_frozen | of_other_scopes}
+    thawed_for_rows = {
+        name for rows in run.timeline.rows.values() for name in rows if not own.get(name, True)
+    }
+    _own_flags[model] = {name: own[name] for name in run.sometimes_frozen | thawed_for_rows | of_other_scopes}
     return optimizer
 
 

@@ -16,10 +16,17 @@ from optfactory._api import Config
 from optfactory._plan.timeline import Timeline
 from optfactory._problems import Place
 from optfactory._spec.durations import RunLength
+from optfactory._spec.timing import LengthSource
 from optfactory._step.api import all_stages_trainable
 from optfactory._step.driver import driven
 from optfactory._torch_private import ddp_detach
-from optfactory.integrations._common import NewStats, build_afresh, switches_parameters
+from optfactory.integrations._common import (
+    UNKNOWN_YET,
+    NewStats,
+    build_afresh,
+    check_in_step,
+    switches_parameters,
+)
 from optfactory.optim._groups import entries
 
 if TYPE_CHECKING:
@@ -37,13 +44,19 @@ def configure_optimizer(module: LightningModule, cfg: Config) -> Optimizer:
     changes those, or has stages, the wrapper is made again.
     """
     before = [param.requires_grad for param in module.parameters()]
-    optimizer = build_afresh(module, cfg, partial(_length, module), partial(_refuse_second_clip, module))
+    trainer: Any = module._trainer
+    # A fast_dev_run has overwritten the real length, and must not fail for being shorter than a warm-up.
+    is_trial = trainer and trainer.fast_dev_run
+    length = UNKNOWN_YET if is_trial else LengthSource(partial(_length, module), is_trainer=True)
+    optimizer = build_afresh(module, cfg, length, partial(_refuse_second_clip, module))
+    if trainer and not trainer.ckpt_path and not trainer.state.finished:
+        check_in_step(optimizer, trainer.global_step)
     optimizers = [*_of_other_scopes(module, optimizer), optimizer]
     _built[module] = list(map(weakref.ref, optimizers))
     recipe = driven(optimizer)[1].run.timeline.recipe
     if recipe.monitor_every or recipe.on_nonfinite == "skip":
         optimizer.register_step_post_hook(partial(_log, weakref.ref(module), NewStats(optimizer)))
-    strategy: Any = module._trainer and module._trainer.strategy
+    strategy = trainer and trainer.strategy
     if strategy and isinstance(strategy.model, DistributedDataParallel):
         if is_staged := any(map(switches_parameters, optimizers)):
             strategy._ddp_kwargs["find_unused_parameters"] = True
@@ -72,6 +85,13 @@ def _length(module: LightningModule) -> RunLength:
         loop.setup_data()
     total = trainer.estimated_stepping_batches
     per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+    for callback in getattr(trainer, "callbacks", ()):
+        if hasattr(callback, "get_accumulate_grad_batches") and per_epoch < math.inf:
+            # Lightning's own estimate takes no notice of a GradientAccumulationScheduler.
+            epochs = range(max(trainer.max_epochs or 0, 0))
+            steps = [math.ceil(per_epoch / callback.get_accumulate_grad_batches(epoch)) for epoch in epochs]
+            total = min((count for count in (sum(steps), trainer.max_steps) if count > 0), default=math.inf)
+            per_epoch = steps[0] if len(set(steps)) == 1 else math.inf
     if trainer.ckpt_path and not had_loader and loop._data_fetcher:
         # The checkpoint's progress comes later, and a loader gets its saved state only when it is set up.
         loop._data_fetcher.teardown()

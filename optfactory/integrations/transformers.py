@@ -19,6 +19,7 @@ from optfactory._model.inventory import named_parameters
 from optfactory._plan.timeline import Timeline
 from optfactory._problems import Place, warn
 from optfactory._spec.durations import RunLength
+from optfactory._spec.timing import LengthSource
 from optfactory._step.api import all_stages_trainable
 from optfactory._step.driver import driven
 from optfactory._step.run import Run
@@ -92,6 +93,10 @@ def _deepspeed_config(trainer: Trainer) -> dict[str, Any]:
     return trainer.accelerator.state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else {}
 
 
+def _with_limit(timeline: Timeline, limit: float | None) -> Timeline:
+    return replace(timeline, recipe=timeline.recipe._replace(clip_grad_norm=limit))
+
+
 class _BlocksRates(LRScheduler):
     """The Trainer needs a scheduler, and logs its rate. This one only reports what the optimizer has set."""
 
@@ -133,7 +138,9 @@ class _Adapter(TrainerCallback):
     def _build(self, model: nn.Module) -> Optimizer:
         if self._plan_before_flattening:
             check_flat_parameters(self._plan_before_flattening, model, self._cfg)
-        optimizer = build_afresh(model, self._cfg, lambda: self._length, self._adapt)
+        optimizer = build_afresh(
+            model, self._cfg, LengthSource(lambda: self._length, is_trainer=True), self._adapt
+        )
         if config := _deepspeed_config(self._trainer):
             _deepspeed.adapt_optimizer(optimizer, config)
         return optimizer
@@ -149,8 +156,11 @@ class _Adapter(TrainerCallback):
         if config := _deepspeed_config(self._trainer):
             return _deepspeed.adapt_timeline(timeline, config)
         if _fsdp1_plugin(self._trainer):
-            return replace(timeline, recipe=timeline.recipe._replace(clip_grad_norm=None))
-        return timeline
+            return _with_limit(timeline, None)
+        if not limit and args.max_grad_norm and (timeline.rows or timeline.recipe.monitor_every):
+            # The Trainer would clip first: with the held rows in its norm, and before the monitor has measured.
+            self._timeline = _with_limit(timeline, args.max_grad_norm)
+        return self._timeline
 
     def noting_length(self, work_out: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(work_out)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from optfactory._heap import live_instances
-from optfactory._torch_private import ddp_parameters
+from optfactory._torch_private import ddp_may_be_left_early, ddp_parameters
 
 
 class DdpFinder:
@@ -31,7 +31,7 @@ class DdpFinder:
             self._search(optimizer)
             found = self._wrappers[id(param)]
         wrapper = found() if found else None
-        return None if wrapper is None else wrapper.process_group
+        return None if wrapper is None or ddp_may_be_left_early(wrapper) else wrapper.process_group
 
     def _search(self, optimizer: Optimizer) -> None:
         gc.collect()  # A discarded wrapper must be gone on all ranks alike.

@@ -20,6 +20,7 @@ def test_every_class_of_torch_is_listed_beside_ours():
     in_torch = {name.lower() for name in dir(torch.optim) if isinstance(getattr(torch.optim, name), type)}
     ours = {
         "decoupled_lionw",
+        "decoupled_lionw_8b",
         "decoupled_adamw",
         "decoupled_sgdw",
         "decoupled_muon",

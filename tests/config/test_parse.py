@@ -65,7 +65,7 @@ def test_mistakes(block, words):
         ("sgd", "differentiable", True),
         ("lbfgs", "line_search_fn", "wolfe"),
         ("decoupled_lionw", "weight_decay", -1),
-        ("decoupled_lionw", "state_dtype", "int8"),
+        ("decoupled_lionw", "state_dtype", "int4"),
         ("clip_lion", "outlier_threshold", -1),
         ("adalr_lion", "timeout", 1.5),
     ],

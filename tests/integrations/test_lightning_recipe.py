@@ -5,6 +5,7 @@ import csv
 import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
@@ -13,7 +14,7 @@ from torch.optim.lr_scheduler import StepLR
 from torch.utils.data import DataLoader
 
 from examples.train_lightning import Model, new_trainer
-from optfactory import ConfigError, build_optimizer
+from optfactory import ConfigError, ConfigWarning, build_optimizer
 from optfactory.integrations.lightning import configure_optimizer
 from tests.integrations.trainers import (
     RECIPE,
@@ -57,6 +58,48 @@ def test_clipping_twice_is_refused_before_anything_is_frozen(tmp_path):
     with pytest.raises(ConfigError, match=r"clip_grad_norm: the Trainer has gradient_clip_val=0\.5 too"):
         new_trainer(tmp_path, gradient_clip_val=0.5).fit(model)
     assert not frozen_names(model)
+
+
+class Counting(LightningModule):
+    def __init__(self, **keys):
+        super().__init__()
+        self.table, self.keys, self.rates = nn.Embedding(10, 2).requires_grad_(False), keys, []
+
+    def training_step(self, batch):
+        self.rates.append(self.trainer.optimizers[0].param_groups[0]["lr"])
+        return self.table(batch).sum()
+
+    def configure_optimizers(self):
+        return configure_optimizer(self, {"name": "sgd", "lr": 1.0, "enable_grad": {"rows": 3}} | self.keys)
+
+    def fit(self, **options):
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        Trainer(accelerator="cpu", **quiet, **options).fit(self, DataLoader(range(10)))
+        return self
+
+
+def test_a_second_fit_holds_the_same_rows():
+    model = Counting().fit(max_epochs=1)
+    before = model.table.weight.clone()
+    assert (model.fit(max_epochs=1).table.weight != before).any(1).nonzero().tolist() == [[3]]
+
+
+def test_a_fast_dev_run_is_no_run_for_the_warm_up_to_fit_into():
+    assert len(Counting(schedule={"name": "cosine", "warmup": 100}).fit(fast_dev_run=True).rates) == 1
+
+
+def test_the_length_follows_an_accumulation_scheduler():
+    model = Counting(schedule="linear").fit(
+        max_epochs=2, callbacks=[GradientAccumulationScheduler({0: 10, 1: 4})]
+    )
+    assert sorted(set(model.rates)) == [0.25, 0.5, 0.75, 1]
+
+
+def test_going_on_with_a_new_optimizer_is_warned_of():
+    model = Counting(schedule="linear").fit(max_epochs=1)
+    model.trainer.fit_loop.max_epochs = 2
+    with pytest.warns(ConfigWarning, match="starts at step 10, but the optimizer has taken 0"):
+        model.trainer.fit(model, DataLoader(range(10)))
 
 
 def test_a_second_schedule_is_refused(tmp_path):

@@ -56,6 +56,16 @@ def test_it_equals_the_plain_loop_logs_and_resumes(accumulate, tmp_path):
     torch.testing.assert_close(weights_of(resumed.model), weights_of(trainer.model), rtol=0, atol=0)
 
 
+def test_the_trainers_limit_is_applied_after_the_monitor_has_measured(tmp_path):
+    cfg = {"name": "sgd", "lr": 1.0, "schedule": "constant", "monitor_every": 1}
+    trainer = trainer_for(cfg, tmp_path, max_steps=1, max_grad_norm=0.01)
+    trainer.train()
+    logs = trainer.state.log_history[0]
+    assert logs["grad_norm/default"] == pytest.approx(logs["grad_norm"], rel=1e-3)
+    assert logs["update_norm/default"] == pytest.approx(0.01, rel=1e-3)
+    assert trainer.args.max_grad_norm == 0.01 < logs["grad_norm"]
+
+
 def test_the_trainers_default_clipping_does_not_undercut_a_higher_limit(tmp_path):
     cfg = {"name": "sgd", "lr": 1.0, "schedule": "constant", "clip_grad_norm": 100, "monitor_every": 1}
     weights, stats = plain_recipe(cfg)

@@ -250,3 +250,18 @@ def test_hybrid_sharding_and_tensor_parallelism_share_the_work_among_four():
         for weights, counts in shared:
             torch.testing.assert_close(weights, expected)
             assert counts["flops"] == alone["flops"] / 4
+
+
+def with_uneven_inputs():
+    model = DistributedDataParallel(new_model())
+    optimizer = build_optimizer(model, CONFIG)
+    with model.join():
+        for _ in range(1 + 2 * dist.get_rank()):
+            model(torch.arange(6)[None]).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return whole_weights(model)
+
+
+def test_under_join_no_rank_waits_for_one_that_has_run_out_of_data():
+    assert_equal(*run_on_ranks(with_uneven_inputs))

@@ -277,3 +277,15 @@ def test_the_same_names_in_a_class_or_beside_the_block_are_theirs():
     assert ([group.options["schedule"] for group in found.groups], found.recipe) == (["mine", "other"], {})
     beside = plan_optimizer(Decoder(1), {"schedule": "x", "clip_grad_norm": 1, "optimizer": {"name": "sgd"}})
     assert (beside.warnings, beside.recipe) == ((), {})
+
+
+def test_a_longer_run_says_so_if_blocks_lose_their_turn():
+    cfg = {"name": "adamw", "stages": [{"unfreeze_every": "10%"}]}
+    short, same, long = (build_optimizer(Decoder(3), cfg, total_steps=total) for total in (10, 10, 100))
+    for _ in range(3):
+        for param in short.param_groups[0]["params"]:
+            param.grad = torch.ones_like(param) if param.requires_grad else None
+        short.step()
+    same.load_state_dict(short.state_dict())
+    with pytest.warns(ConfigWarning, match=r"layers\.0.* are frozen again"):
+        long.load_state_dict(short.state_dict())

@@ -1,5 +1,9 @@
 """Scopes, mappings of modules, pipeline parts, and moving over from a hand-built optimizer."""
 
+import copy
+import itertools
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,7 +23,7 @@ from optfactory import (
 )
 from optfactory.testing import assert_equivalent
 from tests.models import Decoder, fill_gradients, frozen_names, moved, weights
-from tests.planning import names, refusal
+from tests.planning import names, plan, refusal
 from tests.ranks import run_on_ranks
 from tests.training.runs import assert_equal, batch, new_model
 
@@ -35,6 +39,26 @@ def test_a_scope_leaves_all_else_alone():
     assert all(param.grad is not None for param in model.critic.parameters())
     assert "matches no parameter" in refusal(cfg | {"train_only": "critic"}, model)
     assert "the scope is empty" in refusal(cfg | {"scope": "absent", "on_empty": "ignore"}, model)
+
+
+def mlp(*widths):
+    return nn.Sequential(*(nn.Linear(*pair) for pair in itertools.pairwise(widths)))
+
+
+def test_an_empty_list_is_no_scope():
+    assert "scope: the scope is empty" in refusal(scope=[])
+
+
+def test_each_model_of_several_has_its_own_head():
+    def heads(model, **keys):
+        return {
+            name.rpartition(".")[0] for name in plan(model, train_only={"role": "head"}, **keys).trainable
+        }
+
+    assert heads({"student": mlp(4, 16, 16, 3), "teacher": Decoder(2)}) == {"student.2", "teacher.output"}
+    gan = nn.ModuleDict({"generator": mlp(4, 16, 16, 8), "critic": mlp(8, 16, 16, 1)})
+    assert heads(gan) == heads(dict(gan)) == {"critic.2"}
+    assert [heads(gan, scope={"modules": name}) for name in gan] == [{"generator.2"}, {"critic.2"}]
 
 
 def test_modules_and_loose_parameters_are_named_by_their_keys():
@@ -79,6 +103,22 @@ def whole(**options):
 def test_a_part_without_its_whole_is_warned_of(span, sign):
     with pytest.warns(ConfigWarning, match=f"(?s){sign}.*whole="):
         build_optimizer(Pipelined(*span), {"name": "sgd"})
+
+
+def test_a_sliced_list_of_blocks_is_noticed():
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=8))
+    first, last = copy.deepcopy(model), copy.deepcopy(model)
+    first.model.layers = first.model.layers[:4]
+    assert not plan(first).warnings  # It may just have been made smaller.
+    first.model.norm = first.lm_head = None
+    assert "looks like one part" in plan(first).warnings[0]
+    assert not plan_optimizer(first, {"name": "sgd"}, whole=model).warnings
+    last.model.layers, last.model.embed_tokens = last.model.layers[4:], None
+    with pytest.raises(ConfigError, match=r"(?s)but not model\.layers\.7.*from 0 again"):
+        plan_optimizer(last, {"name": "sgd"}, whole=model)
 
 
 def test_several_parts_and_a_tie_between_them_are_bound_by_name():
@@ -175,6 +215,29 @@ def test_a_pipeline_equals_one_process_and_resumes_under_another_split(tmp_path)
     assert stats["grad_norm"] > 0.1
 
 
+def norms_of_parts():
+    def norm(parts, tied=False):
+        optimizer = build_optimizer(parts, {"name": "sgd", "monitor_every": 1}, whole=whole(tied=tied))
+        for param in optimizer.param_groups[0]["params"]:
+            param.grad = torch.ones_like(param)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ConfigWarning)
+            optimizer.step()
+        return round(step_stats(optimizer)["grad_norm"] ** 2), "".join(
+            str(w.message) for w in caught if w.category is ConfigWarning
+        )
+
+    looped = [Pipelined(start, start + 1) for start in (dist.get_rank(), dist.get_rank() + 2)]
+    return norm(looped), norm(looped, tied=True), norm(looped[0])
+
+
+def test_a_norm_counts_each_parameter_of_the_whole_once_or_says_what_it_lacks():
+    for untied, tied, (_, warning) in run_on_ranks(norms_of_parts):
+        for found, model in ((untied, whole()), (tied, whole(tied=True))):
+            assert found == (sum(param.numel() for param in model.parameters()), "")
+        assert "leave out layers.2" in warning
+
+
 def by_hand(model):
     vectors, others = ([p for p in model.parameters() if (p.ndim == 1) == flag] for flag in (True, False))
     return torch.optim.AdamW([{"params": vectors, "weight_decay": 0}, {"params": others}], lr=0.01)
@@ -211,3 +274,9 @@ def test_its_checkpoint_is_taken_over():
     assert_equal([new.state[p] for p in model.parameters()], [old.state[p] for p in model.parameters()])
     with pytest.raises(ConfigError, match=r"like: .* not this model's"):
         load_optimizer_state(new, old.state_dict(), like=by_hand(new_model()))
+
+
+def test_rows_are_a_difference():
+    model = new_model()
+    with pytest.raises(AssertionError, match=r"output\.weight: its rows"):
+        assert_equivalent(model, SAME | {"disable_grad": {"modules": "output", "rows": 0}}, by_hand(model))

@@ -168,3 +168,9 @@ def test_under_fsdp_the_numbers_are_those_of_the_whole_tensor():
     torch.testing.assert_close(
         first, [whole_weights(Run(cfg, new_model(torch.float64)).until(3).model) for cfg in SHARDED]
     )
+
+
+def test_enabling_rows_of_what_is_trainable_already_is_warned_of():
+    enable = {"enable_grad": {"modules": "output", "rows": 3}}
+    assert "all rows of output.weight will train" in plan(**enable).warnings[0]
+    assert not plan(**enable, train_only=enable["enable_grad"]).warnings

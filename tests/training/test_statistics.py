@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from optfactory import all_stages_trainable, build_optimizer
+from optfactory import ConfigWarning, all_stages_trainable, build_optimizer
 from tests.ranks import run_on_ranks
 from tests.saving import through_file
 
@@ -65,6 +65,30 @@ def test_so_they_do_in_a_copy_and_after_a_resume(duplicate):
     statistics_move(model, optimizer, 3)
     resumed.load_state_dict(through_file(optimizer.state_dict()))
     assert statistics_move(fresh, resumed, 2) == MOVES[3:]
+
+
+@pytest.mark.parametrize("kind", ["batch", "no parameters"])
+def test_so_they_do_while_all_stages_are_trainable(kind):
+    model = new_model(kind)
+    optimizer = build_optimizer(model, CONFIG)
+    with all_stages_trainable(optimizer):
+        assert statistics_move(model, optimizer, 5) == MOVES
+
+
+def test_norms_that_are_replaced_after_the_build_are_held_from_the_first_step_on():
+    model = new_model()
+    optimizer = build_optimizer(model, CONFIG)
+    nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    with pytest.warns(ConfigWarning, match=r"body\.1 were replaced"):
+        assert statistics_move(model, optimizer, 5)[1:] == MOVES[1:]
+
+
+def test_weight_averaging_may_measure_them_anew():
+    model, data = new_model(), torch.randn(2, 3, 5)
+    optimizer = build_optimizer(model, CONFIG)
+    torch.optim.swa_utils.update_bn([data], model)
+    torch.testing.assert_close(model.body[1].running_mean, model.body[0](data).mean((0, 2)))
+    assert statistics_move(model, optimizer, 1) == [False]
 
 
 def test_so_they_do_under_torch_compile():
