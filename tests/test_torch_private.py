@@ -169,5 +169,6 @@ def parallel_facts():
 
 def test_ddp_and_fsdp():
     assert (
-        run_on_ranks(parallel_facts) == [[2, True, False, True, True, [(3,), (3, 2)], [True, True], "DTensor", "cpu"]] * 2
+        run_on_ranks(parallel_facts)
+        == [[2, True, False, True, True, [(3,), (3, 2)], [True, True], "DTensor", "cpu"]] * 2
     )

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from optfactory._torch_private import has_lazy_values, has_lazy_zeros
 from optfactory.optim._arithmetic import Coefficients, Formula
 from optfactory.optim._blocks import CODE_DTYPES, SCALE_DTYPE, scales_shape
+from optfactory.optim._codes import KINDS, Kind
 from optfactory.optim._groups import is_named
 from optfactory.optim._moments import CODES, SCALES
 from optfactory.optim._options import Group, State
@@ -47,6 +48,9 @@ class KernelKey(NamedTuple):
     @property
     def is_coded(self) -> bool:
         return self.dtypes[-1] in CODE_DTYPES
+
+    def code_kind(self, column: int) -> Kind:
+        return KINDS[self.formula.moments[column - 2]]
 
     @property
     def draws_bits(self) -> bool:

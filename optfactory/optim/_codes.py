@@ -8,23 +8,34 @@ Each block takes the finest of four steps with which its codes reach from its sm
 32, 16, 8 or 4 to an octave. Steps start at powers of two, between which the bits are linear in the value, so
 stochastic rounding has no bias. The block's scale is the bfloat16 of its floor, with the step in the last two bits.
 
-An int8 code is `signed`. A uint8 code is for squares. In both, 0 is zero and one code marks what is not finite.
+A moment that is applied as it is, like SGD's and Muon's, is better served by a linear code, whose errors are a quarter
+as large in sum. Muon would magnify them, since it raises the weak directions of a matrix to the size of the strong.
+There the scale is the bfloat16 of one step.
+
+In every kind of code, 0 is zero and one code marks what is not finite.
 """
 
 from __future__ import annotations
 
-from torch import Tensor, where
+from torch import Tensor, divide, where
 
 from optfactory.optim._arithmetic import from_bits, to_bits
 
 BLOCK = 128
 """The most elements that share a scale."""
 
+Kind = int
+SQUARE, SIGNED, LINEAR = range(3)
+"""The first is a uint8, and the others are int8."""
+KINDS = {"exp_avg": SIGNED, "momentum_buffer": LINEAR, "exp_avg_sq": SQUARE, "max_exp_avg_sq": SQUARE}
+
 SIZE_BITS, INFINITY, NAN, SIGN_BIT = 0x7FFFFFFF, 0x7F800000, 0x7FC00000, -0x80000000
 OCTAVE = 1 << 23
 FINEST = 18
 """The finest step is 2 to this power, which leaves 5 of a float32's 23 bits of mantissa."""
 SIGNED_NOT_FINITE, SQUARE_NOT_FINITE = -128, 255
+BITS_OF_128 = 0x43000000
+"""From 128 to 256, the low sixteen bits of a float32 are its fraction. That turns floats into integers and back."""
 
 
 def upper_bound(value: Tensor) -> Tensor:
@@ -37,44 +48,57 @@ def lower_bound(value: Tensor) -> Tensor:
     return (to_bits(value) & SIZE_BITS) + SIZE_BITS
 
 
-def choose_scale(upper: Tensor, lower: Tensor, signed: bool) -> Tensor:
+def choose_scale(upper: Tensor, lower: Tensor, kind: Kind) -> Tensor:
     """The scale's sixteen bits. All are zero for a block of zeros."""
-    codes = 127 if signed else 254
-    reach = (codes - 3) << FINEST  # Either end may be rounded outwards.
     largest = where(upper > OCTAVE, upper - OCTAVE, 0)
-    span = largest - (lower - SIZE_BITS)
-    coarser = span * 0
-    coarser = where(span > reach, coarser + 1, coarser)
-    coarser = where(span > 2 * reach, coarser + 1, coarser)
-    coarser = where(span > 4 * reach, coarser + 1, coarser)
-    shift = coarser + FINEST
-    floor = ((largest - 1) >> shift) + 1 - codes
-    return ((where(floor > 0, floor, 0) << shift) >> 16) | coarser
+    if kind == LINEAR:
+        scale = (to_bits(from_bits(largest) * (1 / 127)) + 0xFFFF) >> 16
+    else:
+        codes = 127 if kind == SIGNED else 254
+        reach = (codes - 3) << FINEST  # Either end may be rounded outwards.
+        span = largest - (lower - SIZE_BITS)
+        coarser = span * 0
+        coarser = where(span > reach, coarser + 1, coarser)
+        coarser = where(span > 2 * reach, coarser + 1, coarser)
+        coarser = where(span > 4 * reach, coarser + 1, coarser)
+        shift = coarser + FINEST
+        floor = ((largest - 1) >> shift) + 1 - codes
+        scale = ((where(floor > 0, floor, 0) << shift) >> 16) | coarser
+    return scale
 
 
-def encode(value: Tensor, scale: Tensor, noise: Tensor, signed: bool) -> Tensor:
+def encode(value: Tensor, scale: Tensor, noise: Tensor, kind: Kind) -> Tensor:
     """The code as an int32. `noise` is sixteen bits, the share of a step that is added before rounding down.
 
     Below the floor, a signed moment becomes zero and a square the smallest code, so the update can only shrink.
     """
-    bits, shift = to_bits(value), (scale & 3) + FINEST
+    bits = to_bits(value)
     size = bits & SIZE_BITS
-    code = (size - ((scale >> 2) << FINEST) + (noise << (shift - 16))) >> shift
-    if signed:
-        code = where(code > 0, code, 0)
-        code = where(size < INFINITY, where(bits < 0, 0 - code, code), SIGNED_NOT_FINITE)
+    if kind == LINEAR:
+        steps = divide(from_bits(size), from_bits(scale << 16))
+        code = (to_bits(steps + 128.0) - BITS_OF_128 + noise) >> 16
+        code = where(scale > 0, where(code < 127, code, 127), 0)
     else:
+        shift = (scale & 3) + FINEST
+        code = (size - ((scale >> 2) << FINEST) + (noise << (shift - 16))) >> shift
+    if kind == SQUARE:
         code = where(size > 0, where(code > 1, code, 1), 0)
         code = where(size < INFINITY, code, SQUARE_NOT_FINITE)
+    else:
+        code = where(code > 0, code, 0)
+        code = where(size < INFINITY, where(bits < 0, 0 - code, code), SIGNED_NOT_FINITE)
     return code
 
 
-def decode(code: Tensor, scale: Tensor, signed: bool) -> Tensor:
+def decode(code: Tensor, scale: Tensor, kind: Kind) -> Tensor:
     """What was not finite comes back as NaN, or as infinity if it is a square."""
-    floor, shift = (scale >> 2) << FINEST, (scale & 3) + FINEST
-    if signed:
-        size = where(code < 0, 0 - code, code)
-        bits = where(code == SIGNED_NOT_FINITE, NAN, ((size << shift) + floor) | (code & SIGN_BIT))
+    size = code if kind == SQUARE else where(code < 0, 0 - code, code)
+    if kind == LINEAR:
+        bits = to_bits((from_bits((size << 16) + BITS_OF_128) - 128.0) * from_bits(scale << 16))
     else:
-        bits = where(code == SQUARE_NOT_FINITE, INFINITY, (code << shift) + floor)
+        bits = (size << ((scale & 3) + FINEST)) + ((scale >> 2) << FINEST)
+    if kind == SQUARE:
+        bits = where(code == SQUARE_NOT_FINITE, INFINITY, bits)
+    else:
+        bits = where(code == SIGNED_NOT_FINITE, NAN, bits | (code & SIGN_BIT))
     return from_bits(where(code == 0, 0, bits))

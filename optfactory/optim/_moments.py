@@ -15,15 +15,13 @@ from torch import Tensor
 
 from optfactory._torch_private import is_fsdp1_shard
 from optfactory.optim._blocks import CODE_DTYPES, SCALE_DTYPE, decoded, encode_into, scales_shape
-from optfactory.optim._codes import BLOCK, SIGNED_NOT_FINITE, SQUARE_NOT_FINITE
+from optfactory.optim._codes import BLOCK, KINDS, SIGNED_NOT_FINITE, SQUARE, SQUARE_NOT_FINITE
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import is_dtensor, local_values, placed_like, shards_by_dim
 from optfactory.optim._slices import slices
 
 CODES, SCALES = "_codes", "_scales"
 """What the two keys add to the moment's."""
-_SQUARES = ("exp_avg_sq", "max_exp_avg_sq")
-_KEYS = ("exp_avg", "momentum_buffer", *_SQUARES)
 _WHOLE = "_optfactory_whole"
 
 
@@ -64,7 +62,7 @@ def view_of_rows(param: Tensor, state: State, start: int, stop: int) -> tuple[Te
 
 def coded_keys(state: Container[str]) -> list[str]:
     """The moments that `state` has as codes and scales."""
-    return [key for key in _KEYS if key + CODES in state and key + SCALES in state]
+    return [key for key in KINDS if key + CODES in state and key + SCALES in state]
 
 
 def by_moment(state: Mapping[str, Any]) -> State:
@@ -116,7 +114,7 @@ def converted(saved: State, key: str, dtype: torch.dtype, param: Tensor) -> Stat
         state = zeros(key, dtype, param)
         moment, codes, scales = map(local_values, (placed_like(saved[key], param), *state.values()))
         for part in slices(moment.shape):
-            encode_into(part.of(codes), part.of_scales(scales, codes.shape), part.of(moment))
+            encode_into(key, part.of(codes), part.of_scales(scales, codes.shape), part.of(moment))
         return state
     # Where the shards of `param` cut through blocks, the moment is decoded whole.
     holder = param if takes_codes(param) else torch.empty(0, device=param.device)
@@ -126,7 +124,7 @@ def converted(saved: State, key: str, dtype: torch.dtype, param: Tensor) -> Stat
     moment = torch.empty_like(codes, dtype=dtype)
     codes, scales, values = map(local_values, (codes, scales, moment))
     for part in slices(codes.shape):
-        part.of(values).copy_(decoded(part.of(codes), part.of_scales(scales, codes.shape)))
+        part.of(values).copy_(decoded(key, part.of(codes), part.of_scales(scales, codes.shape)))
     return {key: _laid_out_like(placed_like(moment, param), param)}
 
 
@@ -143,7 +141,7 @@ def local_moment(state: State, key: str) -> Tensor:
     """This rank's values of a moment, however they are kept."""
     if key in state:
         return local_values(state[key])
-    return decoded(local_values(state[key + CODES]), local_values(state[key + SCALES]))
+    return decoded(key, local_values(state[key + CODES]), local_values(state[key + SCALES]))
 
 
 def finite_unless_marked(codes: Tensor) -> Tensor:
@@ -155,7 +153,7 @@ def finite_unless_marked(codes: Tensor) -> Tensor:
 
 
 def _code_dtype(key: str) -> torch.dtype:
-    return torch.uint8 if key in _SQUARES else torch.int8
+    return torch.uint8 if KINDS[key] == SQUARE else torch.int8
 
 
 def _laid_out_like(moment: Tensor, param: Tensor) -> Tensor:

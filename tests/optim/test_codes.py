@@ -9,43 +9,52 @@ from optfactory.optim import _moments
 from optfactory.optim._blocks import decoded, encode_into, scales_shape
 from tests.optim.cases import assert_same
 
-BOTH_CODES = pytest.mark.parametrize("dtype", [torch.int8, torch.uint8], ids=str)
+
+def through_codes(values, key, noise=None):
+    codes, scales = _moments.zeros(key, _moments._code_dtype(key), values).values()
+    encode_into(key, codes, scales, values, noise)
+    return decoded(key, codes, scales)
 
 
-def through_codes(values, dtype, noise=None):
-    codes, scales = _moments.zeros("", dtype, values).values()
-    encode_into(codes, scales, values, noise)
-    return decoded(codes, scales)
-
-
-@BOTH_CODES
+@pytest.mark.parametrize("key", ["exp_avg", "exp_avg_sq"])
 @settings(max_examples=40)
 @given(largest=st.integers(-90, 120), octaves=st.floats(0, 30), seed=st.integers(0, 99))
-def test_every_element_is_exact_in_proportion_to_itself(dtype, largest, octaves, seed):
+def test_every_element_is_exact_in_proportion_to_itself(key, largest, octaves, seed):
     generator = torch.Generator().manual_seed(seed)
     values = 2 ** (largest - octaves * torch.rand(2, 150, generator=generator))
-    if dtype.is_signed:
+    if key == "exp_avg":
         values *= torch.randn(2, 150, generator=generator).sign()
-    found = through_codes(values, dtype)
-    reach = (124 if dtype.is_signed else 251) - 4  # The bits are only nearly a logarithm.
+    found = through_codes(values, key)
+    reach = (124 if key == "exp_avg" else 251) - 4  # The bits are only nearly a logarithm.
     per_octave = next((steps for steps in (32, 16, 8) if octaves * steps <= reach), 4)
     assert ((found - values).abs() <= values.abs() / (2 * per_octave)).all()
-    assert_same(through_codes(found, dtype), found)
+    assert_same(through_codes(found, key), found)
 
 
-@BOTH_CODES
-def test_stochastic_rounding_has_no_bias(dtype):
+@settings(max_examples=40)
+@given(size=st.integers(-110, 120), seed=st.integers(0, 99), share=st.sampled_from([0, 0x8000, 0xFFFF]))
+def test_a_momentum_buffer_is_exact_in_proportion_to_its_block(size, seed, share):
+    values = 2.0**size * torch.randn(3, 128, generator=torch.Generator().manual_seed(seed))
+    values[0], values[1, 0] = 0, 0
+    found = through_codes(values, "momentum_buffer", torch.full(values.shape, share, dtype=torch.int32))
+    step = values.abs().amax(1, keepdim=True) / 126
+    assert ((found - values).abs() <= (step / 2 if share == 0x8000 else step)).all()
+    assert found[1, 0] == 0
+
+
+@pytest.mark.parametrize(("key", "atol"), [("exp_avg", 0), ("exp_avg_sq", 0), ("momentum_buffer", 2e-6)])
+def test_stochastic_rounding_has_no_bias(key, atol):
     values = torch.logspace(-4, 0, 64).expand(4096, 64)
     every_share = (torch.arange(4096, dtype=torch.int32) * 16 + 8)[:, None].expand(4096, 64)
     torch.testing.assert_close(
-        through_codes(values, dtype, every_share).mean(0), values[0], rtol=1e-4, atol=0
+        through_codes(values, key, every_share).mean(0), values[0], rtol=1e-4, atol=atol
     )
 
 
 def test_out_of_reach_a_first_moment_vanishes_and_a_square_stays_above_its_value():
     values = torch.tensor([[1.0, 1e-30, 0.0, *[0.5] * 29]])
-    assert through_codes(values, torch.int8)[0, :3].tolist() == [1, 0, 0]
-    _, tiny, zero = through_codes(values, torch.uint8)[0, :3].tolist()
+    assert through_codes(values, "exp_avg")[0, :3].tolist() == [1, 0, 0]
+    _, tiny, zero = through_codes(values, "exp_avg_sq")[0, :3].tolist()
     assert tiny > 1e-30
     assert zero == 0
 

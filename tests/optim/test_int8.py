@@ -106,6 +106,19 @@ def test_rare_rows_of_an_embedding_move_as_in_float32_and_unseen_ones_stay(where
     assert ((coded - exact)[1:].norm(dim=1) < 0.15 * exact[1:].norm(dim=1)).all()
 
 
+def test_muons_momentum_gathers_little_noise(where):
+    """Muon magnifies it. Logarithmic codes gather a tenth of the momentum's size."""
+    params = parameters([(64, 128)] * 2, device=where.device)
+    groups = [{"params": [p], "state_dtype": name} for p, name in zip(params, (None, "int8"), strict=True)]
+    optimizer = optim.DecoupledMuon(groups, backend=where.backend)
+    for grad in noise(40, 64, 128).to(where.device):
+        for param in params:
+            param.grad = grad
+        optimizer.step()
+    exact, coded = (moment(optimizer, param, "momentum_buffer") for param in params)
+    assert (coded - exact).norm() < 0.035 * exact.norm()
+
+
 def test_moments_without_gradients_die_away_to_nothing(where):
     (param,) = parameters([(2, 64)], device=where.device)
     optimizer = maker("adamw")([param], betas=(0.1, 0.1), state_dtype="int8", backend=where.backend)

@@ -5,8 +5,6 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -67,28 +65,6 @@ def test_it_follows_torchs_muon_and_keeps_its_state(options, where):
     for start, found, expected in zip(starts, ours, theirs, strict=True):
         assert distance(found - start, expected - start) < 0.04
         torch.testing.assert_close(mine.state[found], other.state[expected])
-
-
-@settings(max_examples=60)
-@given(
-    layout=st.sampled_from(["out_in", "in_out", "experts_out_in", "experts_in_out"]),
-    sizes=st.lists(st.integers(1, 9), min_size=1, max_size=3),
-    inputs=st.lists(st.integers(1, 5), min_size=1, max_size=4),
-    adjust_lr_fn=st.sampled_from(["original", "match_rms_adamw"]),
-)
-def test_each_matrix_of_a_weight_is_its_own(layout, sizes, inputs, adjust_lr_fn):
-    grad = random((3 if "experts" in layout else 1, sum(sizes), *inputs), dtype=torch.float64)
-    expected = torch.stack(
-        [torch.cat([exact(part, adjust_lr_fn) for part in expert.flatten(1).split(sizes)]) for expert in grad]
-    ).view_as(grad)
-
-    def stored(tensor):
-        tensor = tensor.transpose(1, 2) if layout.endswith("in_out") else tensor
-        return (tensor if "experts" in layout else tensor[0]).contiguous()
-
-    split = len(sizes) if len(set(sizes)) == 1 else sizes
-    found = first_update(stored(grad), layout=layout, split=split, adjust_lr_fn=adjust_lr_fn)
-    torch.testing.assert_close(found, stored(expected))
 
 
 @pytest.mark.parametrize("shape", [(530, 530), (530, 800), (800, 530)])

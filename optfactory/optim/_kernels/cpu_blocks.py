@@ -10,11 +10,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from optfactory.optim._codes import BLOCK, SIZE_BITS, choose_scale, decode, encode, lower_bound, upper_bound
+from optfactory.optim._codes import (
+    BLOCK,
+    SIZE_BITS,
+    SQUARE,
+    choose_scale,
+    decode,
+    encode,
+    lower_bound,
+    upper_bound,
+)
 from optfactory.optim._kernels.cpu_lanes import BYTE, FLOAT, HALF, INT, Lanes, on_lanes
 from optfactory.optim._kernels.cpu_loop import WIDTH, Loop
 
@@ -86,15 +94,15 @@ class BlockLoop(Loop):
         for at in self._moments:
             value = Lanes.load(builder, builder.gep(self._waiting[at], [offset]), width)
             scale = Lanes.filled(builder, builder.load(self._last_scales[at]), width)
-            codes = on_lanes(encode, value, scale, noise, self._is_signed(at))
+            codes = on_lanes(encode, value, scale, noise, self.key.code_kind(at))
             codes.cast("trunc", BYTE).store(self._pointer(at, BYTE, index))
 
     def _load(self, column: int, pointer: Any, width: int) -> Lanes:
         lanes = super()._load(column, pointer, width)
         if column not in self._moments:
             return lanes
-        signed, scale = self._is_signed(column), Lanes.filled(self.builder, self._scales[column], width)
-        value: Lanes = on_lanes(decode, lanes.cast("sext" if signed else "zext", INT), scale, signed)
+        kind, scale = self.key.code_kind(column), Lanes.filled(self.builder, self._scales[column], width)
+        value: Lanes = on_lanes(decode, lanes.cast("zext" if kind == SQUARE else "sext", INT), scale, kind)
         return value
 
     def _store_all(self, index: Any, pointers: Sequence[Any], values: Sequence[Lanes], noise: Lanes) -> None:
@@ -114,11 +122,8 @@ class BlockLoop(Loop):
             map(self._read, self._bounds[column, width]) for width in (WIDTH, 1)
         )
         upper, lower = uppers.reduced("smax").larger(upper), lowers.reduced("smin").smaller(lower)
-        scale = on_lanes(choose_scale, upper, lower, self._is_signed(column))
+        scale = on_lanes(choose_scale, upper, lower, self.key.code_kind(column))
         return self.builder.extract_element(scale.vector, INT(0))
-
-    def _is_signed(self, column: int) -> bool:
-        return self.key.dtypes[column] == torch.int8
 
     def _read(self, variable: Any) -> Lanes:
         return Lanes(self.builder, self.builder.load(variable))

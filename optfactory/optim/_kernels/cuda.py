@@ -60,7 +60,7 @@ def kernel(key: KernelKey, measures: bool) -> tuple[Any, str]:
         "STOCHASTIC": key.stochastic,
         "NARROW": columns_of(torch.bfloat16),
         "CODED": columns_of(*CODE_DTYPES),
-        "SIGNED": columns_of(torch.int8),
+        "CODE_KINDS": sum(key.code_kind(column) << 2 * column for column in range(2, len(key.dtypes))),
         "COLUMNS": len(key.dtypes),
         "COEFFICIENTS": key.formula.coefficients,
     }
@@ -68,7 +68,7 @@ def kernel(key: KernelKey, measures: bool) -> tuple[Any, str]:
         **{name: tl.constexpr(value) for name, value in constants.items()},
         # Triton looks up the names in annotations too.
         **dict.fromkeys(("Any", "Coefficients", "Tensor", "Values"), tl.tensor),
-        "bool": tl.constexpr,
+        "Kind": tl.constexpr,
         **cuda_tiles.PRIMITIVES,
         "FORMULA": key.formula.measure if measures else key.formula.update,
         "tl": tl,

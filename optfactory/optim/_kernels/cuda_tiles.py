@@ -7,7 +7,7 @@ from typing import Any
 import triton.language as tl
 
 from optfactory.optim._arithmetic import nearest_bits, random_bits, upper_half
-from optfactory.optim._codes import BLOCK, choose_scale, decode, encode, lower_bound, upper_bound
+from optfactory.optim._codes import BLOCK, SQUARE, choose_scale, decode, encode, lower_bound, upper_bound
 from optfactory.optim._kernels.table import ADDRESSES, CHUNK, FIRST_CHUNK, ROW_LENGTH, SEED, SPAN
 
 TILE = 1024
@@ -15,13 +15,13 @@ TILE = 1024
 SMALL_TILE = 256
 """For elements that are reached one by one. Each needs registers for its addresses, which the whole kernel pays for."""
 
-# `cuda.kernel` gives these their values. Of NARROW, CODED and SIGNED, bit n speaks of column n.
+# `cuda.kernel` gives these their values. NARROW and CODED have one bit for each column, and CODE_KINDS two.
 FORMULA: Any = None
 MEASURES: Any = None
 STOCHASTIC: Any = None
 NARROW: Any = None
 CODED: Any = None
-SIGNED: Any = None
+CODE_KINDS: Any = None
 COLUMNS: Any = None
 COEFFICIENTS: Any = None
 
@@ -104,7 +104,7 @@ def _take_tile(
             value = _from_bits(value.to(tl.int32) << 16)
         if (CODED >> column) & 1:
             scale = tl.load(scales[column - 2] + blocks, has_scale).to(tl.int32)
-            value = decode(value.to(tl.int32), scale, (SIGNED >> column) & 1)
+            value = decode(value.to(tl.int32), scale, (CODE_KINDS >> 2 * column) & 3)
         pointers += (pointer,)
         values += (value,)
     results = FORMULA(values, coefficients)
@@ -119,7 +119,7 @@ def _take_tile(
             if (NARROW >> column) & 1:
                 value = upper_half(value, noise if STOCHASTIC else nearest_bits(value)).to(tl.int16)
             if (CODED >> column) & 1:
-                value, scale = _coded(tl.where(mask, value, 0.0), noise, (SIGNED >> column) & 1)
+                value, scale = _coded(tl.where(mask, value, 0.0), noise, (CODE_KINDS >> 2 * column) & 3)
                 tl.store(scales[column - 2] + blocks, scale.to(tl.int16), has_scale)
             tl.store(pointers[column], value, mask)
         squares = tl.zeros([], tl.float32)
@@ -128,7 +128,7 @@ def _take_tile(
 
 def _pointer(address: Any, column: tl.constexpr, aligned: tl.constexpr) -> Any:
     if (CODED >> column) & 1:
-        first = address.to(tl.pointer_type(tl.int8 if (SIGNED >> column) & 1 else tl.uint8))
+        first = address.to(tl.pointer_type(tl.uint8 if (CODE_KINDS >> 2 * column) & 3 == SQUARE else tl.int8))
     else:
         first = address.to(tl.pointer_type(tl.int16 if (NARROW >> column) & 1 else tl.float32))
     if aligned:
@@ -136,13 +136,13 @@ def _pointer(address: Any, column: tl.constexpr, aligned: tl.constexpr) -> Any:
     return first
 
 
-def _coded(value: Any, noise: Any, signed: tl.constexpr) -> Any:
+def _coded(value: Any, noise: Any, kind: tl.constexpr) -> Any:
     upper, lower = (
         tl.max(upper_bound(value), 1, keep_dims=True),
         tl.min(lower_bound(value), 1, keep_dims=True),
     )
-    scale = choose_scale(upper, lower, signed)
-    return encode(value, scale, noise, signed).to(tl.int8 if signed else tl.uint8), scale
+    scale = choose_scale(upper, lower, kind)
+    return encode(value, scale, noise, kind).to(tl.uint8 if kind == SQUARE else tl.int8), scale
 
 
 # The primitives of `_arithmetic`, with torch's treatment of roundings and NaNs.

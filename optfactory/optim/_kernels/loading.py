@@ -104,7 +104,9 @@ def _agrees_with_reference(kernel: Fused, key: KernelKey) -> bool:
 def _values(batch: Batch) -> list[Tensor]:
     grad, weight, *moments = (column[0] for column in batch.columns)
     if batch.scales:
-        moments = [decoded(codes, scales) for codes, (scales,) in zip(moments, batch.scales, strict=True)]
+        moments = list(
+            map(decoded, batch.key.formula.moments, moments, (column[0] for column in batch.scales))
+        )
     return [grad, weight, *moments]
 
 
@@ -114,8 +116,9 @@ def _sample(key: KernelKey, shape: tuple[int, ...]) -> Job:
     values = torch.randn(len(key.dtypes), *shape, generator=generator, dtype=torch.float32, device="cpu")
     values[2:].abs_()  # Some moments are squares.
     columns, scales = [], []
-    for row, dtype in zip(values.to(key.device), key.dtypes, strict=True):
-        tensor, *its_scales = _moments.converted({"": row.clone()}, "", dtype, row).values()
+    names = ("grad", "weight", *key.formula.moments)
+    for name, row, dtype in zip(names, values.to(key.device), key.dtypes, strict=True):
+        tensor, *its_scales = _moments.converted({name: row.clone()}, name, dtype, row).values()
         columns.append([tensor])
         scales += [its_scales] if its_scales else []
     coefficients = tuple(1 / (size % 3 + index + 2) for index in range(key.formula.coefficients))

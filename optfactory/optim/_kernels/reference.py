@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -71,9 +70,9 @@ def _update(batch: Batch, part: _Part, coefficients: Coefficients) -> None:
     values = _loaded(batch, part)
     noise = None if part.counters is None else random_bits(part.counters, values[1].float())
     results = batch.key.formula.update(values, coefficients)
-    for target, value, scales in itertools.zip_longest(part.tensors[1:], results, [None, *part.scales]):
-        if scales is not None:
-            encode_into(target, scales, value, noise)
+    for moment, (target, value) in enumerate(zip(part.tensors[1:], results, strict=True), -1):
+        if part.scales and moment >= 0:
+            encode_into(batch.key.formula.moments[moment], target, part.scales[moment], value, noise)
         elif noise is not None and batch.key.stochastic and target.dtype == torch.bfloat16:
             target.copy_(upper_half(value, noise).to(torch.int16).view(torch.bfloat16))
         else:
@@ -82,7 +81,9 @@ def _update(batch: Batch, part: _Part, coefficients: Coefficients) -> None:
 
 def _loaded(batch: Batch, part: _Part) -> Values:
     grad, weight, *moments = part.tensors
-    grad, *others = widen([grad, weight, *(map(decoded, moments, part.scales) if part.scales else moments)])
+    if part.scales:
+        moments = list(map(decoded, batch.key.formula.moments, moments, part.scales))
+    grad, *others = widen([grad, weight, *moments])
     factor = batch.grad_factor
     return (grad if factor is None else grad * factor.to(grad.device, grad.dtype), *others)
 
