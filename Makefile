@@ -2,6 +2,7 @@
 PYTHON ?= python3
 PYTHON310 ?= python3.10
 SLOW_TRAINERS = foundry or deepspeed or trl or hf_fsdp
+ON_ALL_CORES = --numprocesses auto --maxprocesses 8 --dist loadfile
 
 .PHONY: demo test test-composer test-foundry test-deepspeed test-oldest test-newest lint test-install benchmark benchmark-muon gpu-check
 
@@ -9,13 +10,13 @@ demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
 	.venv-demo/bin/python -m examples.demo $(if $(MODEL),--model $(MODEL)) $(if $(CONFIG),--config $(CONFIG))
 
 test: .venv/ready
-	.venv/bin/python -m pytest -m "not (composer or $(SLOW_TRAINERS))" $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest $(ON_ALL_CORES) -m "not (composer or $(SLOW_TRAINERS))" $(ARGS)
 
 test-composer: .venv-composer/ready
-	.venv-composer/bin/python -m pytest -m "not ($(SLOW_TRAINERS))" $(ARGS)
+	OMP_NUM_THREADS=1 .venv-composer/bin/python -m pytest $(ON_ALL_CORES) -m "not ($(SLOW_TRAINERS))" $(ARGS)
 
-# uv installs no bytecode, and without it each rank would spend half a minute on its imports.
-test-foundry test-deepspeed test-oldest test-newest: export PYTHONDONTWRITEBYTECODE :=
+# Without bytecode, which uv does not install, each new process would spend half a minute on its imports.
+test test-composer test-foundry test-deepspeed test-oldest test-newest: export PYTHONDONTWRITEBYTECODE :=
 
 # This environment has the oldest transformers, so that adapter's tests run here too.
 test-foundry: .venv-foundry/ready

@@ -16,19 +16,34 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp", "pytest"]
+"""Imported once, by the process from which the ranks are forked."""
+
 
 def run_on_ranks(fn: Callable[..., Any], *args: Any, world_size: int = 2) -> list[Any]:
     """Call the module-level function `fn(*args)` in one new process a rank, and return the ranks' results.
 
     The default process group is ready when `fn` starts. An error on any rank is raised here.
     """
+    mp.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as folder:
         # pytest's names for test modules cannot always be imported, so the function goes by its file.
-        mp.spawn(_rank, (world_size, Path(folder), inspect.getfile(fn), fn.__name__, args), nprocs=world_size)
+        job = (world_size, Path(folder), dict(os.environ), inspect.getfile(fn), fn.__name__, args)
+        mp.start_processes(_rank, job, nprocs=world_size, start_method="forkserver")
         return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(world_size)]
 
 
-def _rank(rank: int, world_size: int, folder: Path, file: str, name: str, args: tuple[Any, ...]) -> None:
+def _rank(
+    rank: int,
+    world_size: int,
+    folder: Path,
+    environ: dict[str, str],
+    file: str,
+    name: str,
+    args: tuple[Any, ...],
+) -> None:
+    os.environ.clear()
+    os.environ.update(environ)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     fn = runpy.run_path(file)[name]
