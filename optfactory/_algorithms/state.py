@@ -31,9 +31,7 @@ class StateSpec:
         """Raises what the class's constructor raises for these options."""
         self._factory = factory
         # A counter that only low precision needs is optional, so that dtypes may change between runs.
-        self._options = {
-            k: v for k, v in options.items() if k != "state_dtype" or not factory.has_known_state
-        }
+        self._options = options | {"state_dtype": None} if issubclass(factory.cls, BaseOptimizer) else options
         self._optimizer = factory.scratch((self._options, small_tensor(2).requires_grad_()))
         self._samples: dict[object, State | None] = {}
 

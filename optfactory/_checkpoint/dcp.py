@@ -24,7 +24,9 @@ from optfactory._checkpoint.live import LiveRun, factory_of, options_of
 from optfactory._model.wrappers import clean_name, shared_prefixes
 from optfactory._problems import some
 from optfactory._torch_private import called_by_dcp, is_dcp_loading, is_fsdp1_shard
-from optfactory.optim._groups import entries, is_named
+from optfactory.optim._base import MOMENT_KEYS
+from optfactory.optim._groups import Entry, entries, is_named
+from optfactory.optim._moments import by_moment, coded_keys, takes_codes
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import local_values
 
@@ -149,6 +151,15 @@ def is_placeholder(state: Mapping[str, Any]) -> bool:
     return not any(value for value in values if isinstance(value, Number)) and not any(
         map(Tensor.any, tensors)
     )
+
+
+def kept_its_template(state: State, saved_group: Group, entry: Entry) -> bool:
+    """Whether a partial load left the moments at zero, because eight-bit ones have other keys."""
+    is_coded, was_coded = (group.get("state_dtype") == "int8" for group in (entry.group, saved_group))
+    if is_coded == was_coded or not takes_codes(entry.param) or bool(coded_keys(state)) != is_coded:
+        return False
+    moments = {key: value for key, value in by_moment(state).items() if key in MOMENT_KEYS}
+    return bool(moments) and is_placeholder(moments)
 
 
 @torch.no_grad()

@@ -210,6 +210,11 @@ class StateMatcher:
     def _check_values(self, param: SavedParam, entry: Entry, options: Group) -> None:
         if not param.state:
             return
+        if param.had_state and dcp.kept_its_template(param.state, param.group, entry):
+            raise CHECKPOINT.error(
+                f"the moments of {entry.name} were not read, since it was saved with another state_dtype.",
+                "Load it into an optimizer of the old config, and give its state_dict() to load_optimizer_state.",
+            )
         if fault := (param.record or self._spec(entry.group, options)).wrong_value(param.state, entry.param):
             raise CHECKPOINT.error(f"the state of {entry.name} has the wrong shape: {fault}.")
 

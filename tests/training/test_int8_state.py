@@ -6,7 +6,9 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -103,6 +105,32 @@ def test_load_optimizer_state_converts_between_state_dtypes(saved_as, loaded_as)
             found = local_moment(new.optimizer.state[after], key).float()
             torch.testing.assert_close(found, wanted, rtol=0.13, atol=1e-9)
     assert {int(state["step"]) for state in new.until(1).optimizer.state.values()} == {3}
+
+
+@pytest.mark.parametrize("name", ["decoupled_lionw", "lion", "clip_lion", "decoupled_sgdw"])
+@pytest.mark.parametrize("state_dtype", ["int8", "bfloat16"])
+def test_state_without_a_count_of_steps_converts_too(name, state_dtype):
+    block = {"name": name, "lr": 0.01} | ({"momentum": 0.9} if "sgd" in name else {})
+    saved = through_file(new_run(block).until(2).optimizer.state_dict())
+    narrow = block | {
+        "state_dtype": state_dtype,
+        "param_groups": [{"role": "head", "state_dtype": "float32"}],
+    }
+    first, second = new_run(narrow), new_run(narrow)
+    report = load_optimizer_state(first.optimizer, saved)
+    assert (report.fresh, report.dropped) == ((), ())
+    assert load_optimizer_state(second.optimizer, first.until(1).optimizer.state_dict()) == report
+
+
+@pytest.mark.parametrize("name", ["decoupled_adamw", "decoupled_lionw"])
+@pytest.mark.parametrize(("saved_as", "loaded_as"), [(None, "int8"), ("int8", None)])
+def test_a_partial_dcp_load_across_state_dtypes_is_refused(name, saved_as, loaded_as, tmp_path):
+    old, new = (new_run({"name": name, "state_dtype": dtype}) for dtype in (saved_as, loaded_as))
+    dcp.save(get_optimizer_state_dict(old.model, old.until(2).optimizer), checkpoint_id=tmp_path)
+    state = get_optimizer_state_dict(new.model, new.optimizer)
+    dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    with pytest.raises(ConfigError, match="another state_dtype"):
+        set_optimizer_state_dict(new.model, new.optimizer, state)
 
 
 @pytest.mark.parametrize(
