@@ -77,7 +77,8 @@ def _trial(cls: type[Optimizer], options: Options, extra: Options, ndim: int) ->
 def _step_once(optimizer: Optimizer, param: Tensor) -> None:
     grad = torch.ones_like(param)
     param.grad = grad.to_sparse() if isinstance(optimizer, torch.optim.SparseAdam) else grad
-    step_without_hooks(type(optimizer))(optimizer, lambda: 0.0)
+    with param.device:  # The caller may plan inside torch.device("meta").
+        step_without_hooks(type(optimizer))(optimizer, lambda: 0.0)
     if param.isnan().any():
         raise ValueError("a step with it gives NaN")
 

@@ -119,7 +119,10 @@ class OptimizerFactory:
     @contextmanager
     def _without_trace(self) -> Iterator[None]:
         """Keep a trial from warning, from using up the run's random numbers, and from compiling."""
-        with warnings.catch_warnings():
+        with (
+            warnings.catch_warnings(),
+            torch.device("cpu"),
+        ):  # The caller may plan inside torch.device("meta").
             warnings.simplefilter("ignore")  # The real optimizer says the same.
             if self.has_known_state:
                 yield

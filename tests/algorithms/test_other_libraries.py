@@ -1,7 +1,7 @@
 """Every class of four libraries that trains and resumes bare does so through us, to the same bits."""
 
 import copy
-import importlib
+import importlib.util
 import inspect
 import random
 import re
@@ -18,6 +18,8 @@ from tests.training.runs import Run, assert_equal, assert_same_weights, config
 
 # With the least number of its classes that must work bare. The others wrap a second optimizer or a model.
 LIBRARIES = {"timm.optim": 21, "optimi": 8, "schedulefree": 9, "pytorch_optimizer": 114}
+if importlib.util.find_spec("triton") and not torch.cuda.is_available():
+    LIBRARIES["optimi"] -= 1  # Its StableAdamW then asks Triton for a GPU.
 REQUIRED = {"lr": 1e-3, "num_iterations": 20, "num_data": 100}
 DIVERGE_BY_DEFAULT = re.compile("Lars|SGDP|SGDScheduleFree|ScheduleFreeSGD")
 NEED_CLOSURE = ("Closure", "AliG", "BSAM")

@@ -52,3 +52,11 @@ def test_holes_in_a_list_of_branches_are_no_sign_of_a_pipeline():
 
     with torch.device("meta"):
         assert not plan(timm.create_model("hrnet_w18_small")).warnings
+
+
+@pytest.mark.parametrize("name", ["adamw", "nadam", "decoupled_adamw", "prodigyopt.Prodigy"])
+def test_a_plan_is_the_same_inside_the_meta_devices_context(name):
+    with torch.device("meta"):
+        model = torch.nn.Linear(64, 64)
+        inside = plan(model, name=name).to_dict()
+    assert inside == plan(model, name=name).to_dict()

@@ -246,9 +246,8 @@ def in_parallel(cfg):
     replicated, sharded, split = (new_model(torch.float64) for _ in range(3))
     for module in (*sharded.layers, sharded):
         fully_shard(module, mesh=mesh)
-    parallelize_module(
-        split, mesh, {"layers.*.mlp.0": ColwiseParallel(), "layers.*.mlp.2": RowwiseParallel()}
-    )
+    for layer in split.layers:
+        parallelize_module(layer.mlp, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     ddp = Recipe(
         cfg,
         replicated,

@@ -185,7 +185,8 @@ def in_a_pipeline(folder):
         with all_stages_trainable(optimizer):
             schedule = ScheduleGPipe(PipelineStage(part, rank, 2, torch.device("cpu")), 2, loss)
             for step in steps:
-                schedule.step(target=batch(step)[:, 1:]) if rank else schedule.step(batch(step)[:, :-1])
+                tokens = batch(step)
+                schedule.step(target=tokens[:, 1:]) if rank else schedule.step(tokens[:, :-1].contiguous())
                 optimizer.step()
                 optimizer.zero_grad()
 
