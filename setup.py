@@ -28,7 +28,7 @@ setup(
         "composer": ["mosaicml>=0.32.1"],
         "hf": ["transformers>=4.51", "accelerate>=1.1"],
         "lightning": ["lightning>=2.5"],
-        "plot": ["matplotlib>=3.6"],
+        "plot": ["matplotlib>=3.9"],
     },
     entry_points={
         "console_scripts": ["optfactory = optfactory._cli:main"],

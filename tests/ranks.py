@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
@@ -29,7 +30,12 @@ def run_on_ranks(fn: Callable[..., Any], *args: Any, world_size: int = 2) -> lis
     with tempfile.TemporaryDirectory() as folder:
         # pytest's names for test modules cannot always be imported, so the function goes by its file.
         job = (world_size, Path(folder), dict(os.environ), inspect.getfile(fn), fn.__name__, args)
-        mp.start_processes(_rank, job, nprocs=world_size, start_method="forkserver")
+        try:
+            mp.start_processes(_rank, job, nprocs=world_size, start_method="forkserver")
+        except mp.ProcessRaisedException as error:
+            if torch.__version__ < "2.7" and "no attribute 'record_event'" in str(error):
+                pytest.skip("torch 2.6's FSDP2 does not run on CPUs")
+            raise
         return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(world_size)]
 
 

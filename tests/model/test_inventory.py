@@ -147,11 +147,16 @@ def test_a_parametrized_weight_belongs_to_its_layer():
 
 def test_adapters_take_the_role_of_the_layer_they_adapt():
     model = small_model()
-    model.out = nn.Linear(4, 10)
-    config = peft.LoraConfig(r=1, target_modules=["embed", "module"], modules_to_save=["out"])
+    model.last = nn.Linear(4, 10)
+    config = peft.LoraConfig(r=1, target_modules=["embed", "module"], modules_to_save=["last"])
     inventory = take_inventory(peft.get_peft_model(model, config))[0]
     assert inventory.stacks == {"base_model.model.layers": 2}
     trained = {
         (info.name.split(".")[2], *sorted(info.roles)) for info in inventory.params if info.requires_grad
     }
-    assert trained == {("embed", "embedding"), ("layers", "matrix"), ("out", "head"), ("out", "bias", "head")}
+    assert trained == {
+        ("embed", "embedding"),
+        ("layers", "matrix"),
+        ("last", "head"),
+        ("last", "bias", "head"),
+    }

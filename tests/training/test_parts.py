@@ -176,6 +176,9 @@ def in_a_pipeline(folder):
 
     rank = dist.get_rank()
 
+    def its_loss(*pair):
+        return loss(*pair) / (2 if torch.__version__ < "2.7" else 1)  # torch 2.6 sums over the micro-batches.
+
     def start(cut):
         part = Pipelined(*[(0, cut), (cut, 4)][rank])
         return part, build_optimizer(part, RECIPE, whole=whole())
@@ -183,7 +186,7 @@ def in_a_pipeline(folder):
     def train(part, optimizer, steps):
         # A stage settles at its first step whether gradients flow, so all that will train must require one.
         with all_stages_trainable(optimizer):
-            schedule = ScheduleGPipe(PipelineStage(part, rank, 2, torch.device("cpu")), 2, loss)
+            schedule = ScheduleGPipe(PipelineStage(part, rank, 2, torch.device("cpu")), 2, its_loss)
             for step in steps:
                 tokens = batch(step)
                 schedule.step(target=tokens[:, 1:]) if rank else schedule.step(tokens[:, :-1].contiguous())
