@@ -12,7 +12,7 @@ A moment that is applied as it is, like SGD's and Muon's, is better served by a 
 as large in sum. Muon would magnify them, since it raises the weak directions of a matrix to the size of the strong.
 There the scale is the bfloat16 of one step.
 
-In every kind of code, 0 is zero and one code marks what is not finite.
+In every kind of code, 0 is zero and one code marks what is not finite. All other values and codes are called ordinary.
 """
 
 from __future__ import annotations
@@ -38,14 +38,18 @@ BITS_OF_128 = 0x43000000
 """From 128 to 256, the low sixteen bits of a float32 are its fraction. That turns floats into integers and back."""
 
 
+def size_bits(value: Tensor) -> Tensor:
+    return to_bits(value) & SIZE_BITS
+
+
 def upper_bound(value: Tensor) -> Tensor:
     """A block's scale needs the largest of these. What is not finite wraps round to the bottom, and does not count."""
-    return (to_bits(value) & SIZE_BITS) + OCTAVE
+    return size_bits(value) + OCTAVE
 
 
 def lower_bound(value: Tensor) -> Tensor:
     """And the smallest of these. All sizes but zero wrap round to the bottom, so a zero does not count."""
-    return (to_bits(value) & SIZE_BITS) + SIZE_BITS
+    return size_bits(value) + SIZE_BITS
 
 
 def choose_scale(upper: Tensor, lower: Tensor, kind: Kind) -> Tensor:
@@ -72,8 +76,16 @@ def encode(value: Tensor, scale: Tensor, noise: Tensor, kind: Kind) -> Tensor:
 
     Below the floor, a signed moment becomes zero and a square the smallest code, so the update can only shrink.
     """
-    bits = to_bits(value)
-    size = bits & SIZE_BITS
+    code, size = encode_ordinary(value, scale, noise, kind), size_bits(value)
+    if kind == SQUARE:
+        code = where(size < INFINITY, where(size > 0, code, 0), SQUARE_NOT_FINITE)
+    else:
+        code = where(size < INFINITY, code, SIGNED_NOT_FINITE)
+    return code
+
+
+def encode_ordinary(value: Tensor, scale: Tensor, noise: Tensor, kind: Kind) -> Tensor:
+    size = size_bits(value)
     if kind == LINEAR:
         steps = divide(from_bits(size), from_bits(scale << 16))
         code = (to_bits(steps + 128.0) - BITS_OF_128 + noise) >> 16
@@ -82,23 +94,31 @@ def encode(value: Tensor, scale: Tensor, noise: Tensor, kind: Kind) -> Tensor:
         shift = (scale & 3) + FINEST
         code = (size - ((scale >> 2) << FINEST) + (noise << (shift - 16))) >> shift
     if kind == SQUARE:
-        code = where(size > 0, where(code > 1, code, 1), 0)
-        code = where(size < INFINITY, code, SQUARE_NOT_FINITE)
+        code = where(code > 1, code, 1)
     else:
         code = where(code > 0, code, 0)
-        code = where(size < INFINITY, where(bits < 0, 0 - code, code), SIGNED_NOT_FINITE)
+        code = where(to_bits(value) < 0, 0 - code, code)
     return code
 
 
 def decode(code: Tensor, scale: Tensor, kind: Kind) -> Tensor:
     """What was not finite comes back as NaN, or as infinity if it is a square."""
+    bits = to_bits(decode_ordinary(code, scale, kind))
+    if kind == SQUARE:
+        bits = where(code == SQUARE_NOT_FINITE, INFINITY, bits)
+    else:
+        bits = where(code == SIGNED_NOT_FINITE, NAN, bits)
+    return from_bits(where(code == 0, 0, bits))
+
+
+def decode_ordinary(code: Tensor, scale: Tensor, kind: Kind) -> Tensor:
     size = code if kind == SQUARE else where(code < 0, 0 - code, code)
     if kind == LINEAR:
         bits = to_bits((from_bits((size << 16) + BITS_OF_128) - 128.0) * from_bits(scale << 16))
     else:
         bits = (size << ((scale & 3) + FINEST)) + ((scale >> 2) << FINEST)
-    if kind == SQUARE:
-        bits = where(code == SQUARE_NOT_FINITE, INFINITY, bits)
-    else:
-        bits = where(code == SIGNED_NOT_FINITE, NAN, bits | (code & SIGN_BIT))
-    return from_bits(where(code == 0, 0, bits))
+    return from_bits(bits if kind == SQUARE else bits | (code & SIGN_BIT))
+
+
+def is_ordinary(code: Tensor, kind: Kind) -> Tensor:
+    return (code != 0) & (code != (SQUARE_NOT_FINITE if kind == SQUARE else SIGNED_NOT_FINITE))

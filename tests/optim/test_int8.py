@@ -60,6 +60,31 @@ def test_fused_and_reference_agree_across_chunks_and_slices(device, monkeypatch)
     assert_same(*results)
 
 
+@pytest.mark.parametrize("variant", ["momentum", "amsgrad"])
+@pytest.mark.parametrize("odd", [0.0, torch.nan, torch.inf])
+@pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")  # NumPy, under Triton's interpreter
+def test_fused_and_reference_agree_where_odd_values_come_between_ordinary_blocks(device, variant, odd):
+    """The CPU kernel picks its way through a block by that block's codes and the last block's moments."""
+    results = []
+    for backend in ("fused", "reference"):
+        params = parameters([(4, 512), (3, 300)], device=device)
+        optimizer = maker(variant)(params, state_dtype="int8", backend=backend)
+        for step in range(4):
+            set_grads(params, step)
+            for param in params:
+                param.grad[0, 130] = odd  # From the start.
+                if step < 2:
+                    param.grad[1, :128] = 0
+                if step == 2:
+                    param.grad[2, 140] = odd  # In a block that was ordinary.
+            optimizer.step()
+        keys = optimizer._formula(optimizer.param_groups[0]).moments
+        results.append(torch.cat([moment(optimizer, p, key).flatten() for p in params for key in keys]))
+    for is_odd in (torch.isnan, torch.isinf, torch.logical_not):
+        assert_same(*map(is_odd, results))
+    assert torch.isclose(*results, equal_nan=True).float().mean() > 0.995  # Some roundings tip, as above.
+
+
 @pytest.mark.parametrize(("variant", "limit"), [("adamw", 2.15), ("lionw", 1.08), ("momentum", 1.08)])
 def test_the_state_takes_little_more_than_a_byte_for_each_moment_also_on_disk(variant, limit, tmp_path):
     params = parameters([(768, 768), (768,), (768, 3072), (3072,)])

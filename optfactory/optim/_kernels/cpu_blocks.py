@@ -1,28 +1,24 @@
 """The CPU kernel's loop where the moments are codes. It goes block by block, and twice over each.
 
 A block's scale depends on all its new moments. So the first pass updates the weights and leaves the moments
-on the stack, and the second codes them from there. Where two blocks are equally long, the second pass over one
-runs inside the first pass over the next, and so fills the wait for its square roots and divisions.
+on the stack, and the second codes them from there.
+
+Arithmetic limits this loop, not memory. So there is a quick way through full blocks of ordinary values, which most
+are. It leaves out the tests for the others, and runs the second pass over one block inside the first pass over the
+next, where it fills the wait for square roots and divisions. Both ways give the same bits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from optfactory.optim._codes import (
-    BLOCK,
-    SIZE_BITS,
-    SQUARE,
-    choose_scale,
-    decode,
-    encode,
-    lower_bound,
-    upper_bound,
-)
+from optfactory.optim import _codes
+from optfactory.optim._codes import BLOCK, INFINITY, SIZE_BITS, SQUARE
 from optfactory.optim._kernels.cpu_lanes import BYTE, FLOAT, HALF, INT, Lanes, on_lanes
 from optfactory.optim._kernels.cpu_loop import WIDTH, Loop
 
@@ -38,6 +34,7 @@ class BlockLoop(Loop):
         # Of the block whose moments are on the stack.
         self._last_first, self._last_length = (self._variable(start.type(0)) for _ in range(2))
         self._last_scales = {at: self._variable(INT(0)) for at in self._moments}
+        self._last_is_ordinary = self._variable(cgutils.false_bit)
         padded = builder.mul(builder.udiv(builder.add(self.row_length, start.type(BLOCK - 1)), size), size)
         in_row = self._variable(builder.urem(start, padded))
         position = self._variable(
@@ -56,38 +53,84 @@ class BlockLoop(Loop):
         self._code_last_block()
 
     def _take_block(self, block: Any, past: Any) -> None:
-        builder = self.builder
+        builder, length = self.builder, self.builder.sub(past, self._first)
         places = {at: self._pointer(at + len(self._moments), HALF, block) for at in self._moments}
         self._scales = {at: builder.zext(builder.load(place), INT) for at, place in places.items()}
-        self._bounds = {
-            (at, width): [self._variable(ir.VectorType(INT, width)(start)) for start in (0, SIZE_BITS)]
-            for at in self._moments
-            for width in (WIDTH, 1)
-        }
+        self._quick = False
         if self.measures:
             super()._walk(self._first, past)
             return
-        length = builder.sub(past, self._first)
-        with builder.if_else(builder.icmp_signed("==", length, builder.load(self._last_length))) as branches:
-            for branch, self._codes_on_the_way in zip(branches, (True, False), strict=True):
-                with branch:
-                    if not self._codes_on_the_way:
-                        self._code_last_block()
-                    super()._walk(self._first, past)
-        for at, place in places.items():
-            scale = self._new_scale(at)
-            builder.store(builder.trunc(scale, HALF), place)
-            builder.store(scale, self._last_scales[at])
+        self._sizes = {at: self._new_bounds() for at in self._moments}
+        with builder.if_else(self._can_be_quick(length), likely=True) as (quick, careful):
+            with quick:
+                self._quick = True
+                with self._counting(length.type(0), length.type(BLOCK), WIDTH) as offset:
+                    self._take(builder.add(self._first, offset), WIDTH)
+            with careful:
+                self._quick = False
+                self._code_last_block()
+                super()._walk(self._first, past)
         builder.store(self._first, self._last_first)
         builder.store(length, self._last_length)
+        self._choose_scales(length)
+        for at, place in places.items():
+            builder.store(builder.trunc(builder.load(self._last_scales[at]), HALF), place)
+
+    def _can_be_quick(self, length: Any) -> Any:
+        builder, answer = self.builder, self._variable(cgutils.false_bit)
+        is_full = builder.icmp_signed("==", length, length.type(BLOCK))
+        with builder.if_then(builder.and_(is_full, builder.load(self._last_is_ordinary))):
+            codes = {
+                at: Lanes.load(builder, self._pointer(at, BYTE, self._first), BLOCK) for at in self._moments
+            }
+            tests = (on_lanes(_codes.is_ordinary, codes[at], self.key.code_kind(at)) for at in codes)
+            builder.store(_all(tests), answer)
+        return builder.load(answer)
+
+    def _choose_scales(self, length: Any) -> None:
+        """For the block on the stack. If it is full and ordinary, its extreme sizes are its bounds."""
+        builder = self.builder
+        sizes = {at: self._reduced(self._sizes[at]) for at in self._moments}
+        is_ordinary = builder.and_(
+            builder.icmp_signed("==", length, length.type(BLOCK)),
+            _all((largest < INFINITY) & (smallest > 0) for largest, smallest in sizes.values()),
+        )
+        builder.store(is_ordinary, self._last_is_ordinary)
+        with builder.if_else(is_ordinary, likely=True) as (ordinary, other):
+            with ordinary:
+                for at, extremes in sizes.items():
+                    largest, smallest = (size.cast("bitcast", FLOAT) for size in extremes)
+                    self._set_scale(
+                        at, on_lanes(_codes.upper_bound, largest), on_lanes(_codes.lower_bound, smallest)
+                    )
+            with other:
+                for at in self._moments:
+                    self._set_scale(at, *self._bounds_on_stack(at, length))
+
+    def _bounds_on_stack(self, column: int, length: Any) -> Sequence[Lanes]:
+        bounds = self._new_bounds()
+        for width, loop in self._vectors_then_rest(length.type(0), length):
+            with loop as offset:
+                value = Lanes.load(self.builder, self.builder.gep(self._waiting[column], [offset]), width)
+                if width == 1:
+                    value = Lanes.filled(
+                        self.builder, self.builder.extract_element(value.vector, INT(0)), WIDTH
+                    )
+                self._widen(bounds, on_lanes(_codes.upper_bound, value), on_lanes(_codes.lower_bound, value))
+        return self._reduced(bounds)
+
+    def _set_scale(self, column: int, upper: Lanes, lower: Lanes) -> None:
+        on_lanes(_codes.choose_scale, upper, lower, self.key.code_kind(column)).store(
+            self._last_scales[column]
+        )
 
     def _code_last_block(self) -> None:
         length = self.builder.load(self._last_length)
         for width, loop in self._vectors_then_rest(length.type(0), length):
             with loop as offset:
-                self._code(offset, width)
+                self._code(offset, width, _codes.encode)
 
-    def _code(self, offset: Any, width: int) -> None:
+    def _code(self, offset: Any, width: int, encode: Callable[..., Any]) -> None:
         builder = self.builder
         index = builder.add(builder.load(self._last_first), offset)
         noise = Lanes.load(builder, builder.gep(self._noise, [offset]), width)
@@ -102,28 +145,37 @@ class BlockLoop(Loop):
         if column not in self._moments:
             return lanes
         kind, scale = self.key.code_kind(column), Lanes.filled(self.builder, self._scales[column], width)
+        decode = _codes.decode_ordinary if self._quick else _codes.decode
         value: Lanes = on_lanes(decode, lanes.cast("zext" if kind == SQUARE else "sext", INT), scale, kind)
         return value
 
     def _store_all(self, index: Any, pointers: Sequence[Any], values: Sequence[Lanes], noise: Lanes) -> None:
         super()._store_all(index, pointers[:1], values[:1], noise)
         offset = self.builder.sub(index, self._first)
-        if self._codes_on_the_way:
-            self._code(offset, noise.width)
+        if self._quick:
+            self._code(offset, WIDTH, _codes.encode_ordinary)
         noise.store(self.builder.gep(self._noise, [offset]))
         for at, value in zip(self._moments, values[1:], strict=True):
             value.store(self.builder.gep(self._waiting[at], [offset]))
-            upper, lower = self._bounds[at, value.width]
-            on_lanes(upper_bound, value).larger(self._read(upper)).store(upper)
-            on_lanes(lower_bound, value).smaller(self._read(lower)).store(lower)
+            if value.width == WIDTH:  # A full block has no rest.
+                size = on_lanes(_codes.size_bits, value)
+                self._widen(self._sizes[at], size, size)
 
-    def _new_scale(self, column: int) -> Any:
-        (uppers, lowers), (upper, lower) = (
-            map(self._read, self._bounds[column, width]) for width in (WIDTH, 1)
-        )
-        upper, lower = uppers.reduced("smax").larger(upper), lowers.reduced("smin").smaller(lower)
-        scale = on_lanes(choose_scale, upper, lower, self.key.code_kind(column))
-        return self.builder.extract_element(scale.vector, INT(0))
+    # Bounds are two variables, for the largest and the smallest in each lane.
+
+    def _new_bounds(self) -> Sequence[Any]:
+        return [self._variable(ir.VectorType(INT, WIDTH)(start)) for start in (0, SIZE_BITS)]
+
+    def _widen(self, bounds: Sequence[Any], upper: Lanes, lower: Lanes) -> None:
+        upper.larger(self._read(bounds[0])).store(bounds[0])
+        lower.smaller(self._read(bounds[1])).store(bounds[1])
+
+    def _reduced(self, bounds: Sequence[Any]) -> Sequence[Lanes]:
+        return self._read(bounds[0]).reduced("smax"), self._read(bounds[1]).reduced("smin")
 
     def _read(self, variable: Any) -> Lanes:
         return Lanes(self.builder, self.builder.load(variable))
+
+
+def _all(tests: Iterable[Lanes]) -> Any:
+    return functools.reduce(Lanes.__and__, tests).all()

@@ -111,6 +111,10 @@ class Lanes:
         scalar = _call(self.builder, f"llvm.vector.reduce.{how}.v{self.width}i32", INT, self.vector)
         return Lanes.filled(self.builder, scalar, 1)
 
+    def all(self) -> Any:
+        """Whether these truth values hold in every lane, as a scalar."""
+        return _call(self.builder, f"llvm.vector.reduce.and.v{self.width}i1", ir.IntType(1), self.vector)
+
     def add_to(self, scalar: Any) -> Any:
         """`scalar` plus each lane in turn."""
         for lane in range(self.vector.type.count):
