@@ -55,6 +55,15 @@ def test_a_sign_that_is_only_a_flag_is_honoured(device, which):
     torch.testing.assert_close(flagged.resolve_neg(), plain)
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("mishap", ["Ctrl-C", "KeyboardInterrupt", "MemoryError", "OutOfMemoryError"])
 def test_a_passing_mishap_in_the_first_use_does_not_turn_the_kernel_off(mishap, monkeypatch):
     def build(key):
