@@ -116,6 +116,7 @@ def test_a_model_without_parameters_has_an_empty_inventory():
     assert (inventory.params, inventory.stacks, params) == ((), {}, [])
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_a_traced_model_keeps_its_names_and_stack():
     model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2))
     inventory = take_inventory(torch.jit.trace(model, torch.ones(2)))[0]
