@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from optfactory._algorithms import registry
@@ -13,6 +14,15 @@ settings.load_profile("seeded")
 def own_registry(monkeypatch):
     """What a test registers is gone after it."""
     monkeypatch.setattr(registry, "_classes", dict(registry._classes))
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tensors this small, threads only wait for each other: many times as long on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -97,7 +97,8 @@ def test_a_snapshot_that_cannot_be_read_fails(snapshot, damage, words):
 
 def test_a_snapshot_of_format_1_still_opens(write):
     """The fixture stands for users' files: it is never written again."""
-    path = write(Path(__file__).with_name("plan_snapshot_v1.json").read_bytes(), "plan.json")
+    sample = Path(__file__).with_name("samples") / "0.1.0" / "plan_snapshot.json"
+    path = write(sample.read_bytes(), "plan.json")
     block = BLOCK | {
         "stages": [{"name": "a", "steps": 3, "train_only": "mlp"}, {"name": "b", "warmup_steps": 2}]
     }

@@ -100,7 +100,7 @@ def test_hooks_that_are_set_aside_do_not_fire_and_come_back():
     assert calls == [optimizer]
 
 
-def test_step_hooks_can_be_set_aside_too():
+def test_step_hooks_can_be_set_aside():
     optimizer, calls = new_sgd(), []
     optimizer.register_step_post_hook(lambda *_: calls.append("after"))
     with private.hooks_set_aside(optimizer, "step"):

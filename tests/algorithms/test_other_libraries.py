@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from optfactory import ConfigError, ConfigWarning, build_optimizer, load_optimizer_state
-from tests.training.runs import Run, assert_equal, assert_same_weights, config
+from tests.runs import Run, assert_equal, assert_same_weights, config
 
 # With the least number of its classes that must work bare. The others wrap a second optimizer or a model.
 LIBRARIES = {"timm.optim": 21, "optimi": 8, "schedulefree": 9, "pytorch_optimizer": 114}
@@ -152,7 +152,7 @@ def but(subjects, *names):
     return [subject for subject in subjects if subject.cls.__name__ not in names]
 
 
-def test_they_train_and_resume_as_they_do_bare(subjects):
+def test_other_libraries_classes_train_and_resume_as_they_do_bare(subjects):
     def check(subject):
         unbroken, resumed, _ = unbroken_and_resumed(subject.ours)
         assert_equal(unbroken, subject.expected)
@@ -196,7 +196,7 @@ STAGES = [{"steps": 2, "train_only": {"modules": "2,4"}}, {"warmup_steps": 4}]
     ],
     ids=["stages", "scales", "mixed"],
 )
-def test_they_resume_in_a_recipe_or_refuse_it_when_built(subjects, keys):
+def test_other_libraries_classes_resume_in_a_recipe_or_refuse_it_when_built(subjects, keys):
     def check(subject):
         unbroken, resumed, _ = unbroken_and_resumed(lambda model: subject.ours(model, **keys))
         assert_equal(resumed, unbroken)
@@ -207,7 +207,7 @@ def test_they_resume_in_a_recipe_or_refuse_it_when_built(subjects, keys):
     assert not (found := faults(accepting, check)), found
 
 
-def test_loading_by_name_into_the_same_config_is_a_resume_too(subjects):
+def test_loading_by_name_into_the_same_config_is_a_resume(subjects):
     def check(subject):
         model, twin = new_model(), new_model()
         optimizer, resumed = subject.ours(model), subject.ours(twin)
@@ -254,7 +254,7 @@ def test_by_name_the_configs_settings_win_under_whatever_key_the_class_keeps_the
         lambda group, state: state.update(step="x"),
     ],
 )
-def test_damage_to_their_groups_and_counts_is_refused(damage):
+def test_damage_to_a_foreign_classs_groups_and_counts_is_refused(damage):
     run = Run({"name": "prodigyopt.Prodigy"}).until(2)
     saved = run.save()["optimizer"]
     damage(saved["param_groups"][0], saved["state"][0])

@@ -52,7 +52,7 @@ def on_two_ranks(folder):
 
 
 @pytest.mark.hf_fsdp
-def test_on_two_ranks_it_does_too_and_fsdp1s_empty_template_is_named(tmp_path):
+def test_two_ranks_equal_the_plain_loop_and_resume_and_fsdp1s_empty_template_is_named(tmp_path):
     (unbroken, resumed), other_rank = run_on_ranks(on_two_ranks, tmp_path)
     torch.testing.assert_close([resumed, *other_rank], [unbroken] * 3, rtol=0, atol=0)
     assert_close(unbroken, plain_loop(constant))

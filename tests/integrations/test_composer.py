@@ -126,7 +126,7 @@ def theirs(model, name):
 @pytest.mark.parametrize(("saver", "loader"), [(theirs, ours), (ours, theirs), (ours, ours)])
 @pytest.mark.parametrize("name", BLOCKS)
 class TestCheckpointsCrossOver:
-    def test_in_composers_trainer(self, name, saver, loader, tmp_path):
+    def test_checkpoints_cross_over_in_composers_trainer(self, name, saver, loader, tmp_path):
         from examples.train_composer import Model
 
         model, other = Model(), Model()
@@ -135,7 +135,7 @@ class TestCheckpointsCrossOver:
         resumed = fit(trainer_for(other, loader(other, name), tmp_path / "second", load_path=path))
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0 if saver is loader else 2e-6)
 
-    def test_as_plain_state_dicts(self, name, saver, loader):
+    def test_checkpoints_cross_over_as_plain_state_dicts(self, name, saver, loader):
 
         def train(model, optimizer, steps):
             for step in steps:
@@ -177,7 +177,7 @@ def under_ddp(folder):
     return unbroken, resumed, regrouped_for_fsdp()
 
 
-def test_on_two_ranks_it_equals_one_process_and_resumes_on_two_or_one(tmp_path):
+def test_a_fit_on_two_ranks_equals_one_process_and_resumes_on_two_or_one(tmp_path):
     from examples.train_composer import new_trainer
 
     (unbroken, resumed, sharded), other_rank = run_on_ranks(under_ddp, tmp_path)
@@ -202,7 +202,7 @@ def under_fsdp2(folder):
     return sharded("first"), sharded("second", load_path=str(folder / "first" / f"ep0-ba{CUT}"))
 
 
-def test_under_fsdp2_it_equals_one_process_and_resumes(tmp_path):
+def test_a_fit_under_fsdp2_equals_one_process_and_resumes(tmp_path):
     (unbroken, resumed), _ = run_on_ranks(under_fsdp2, tmp_path)
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
     # On gloo, torch 2.7 sums the two ranks' gradients and does not average. To Adam that is half the eps.

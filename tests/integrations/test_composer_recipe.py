@@ -46,7 +46,7 @@ def fit(trainer, **options):
 
 
 @pytest.mark.parametrize("duration", ["1ep", f"{STEPS}ba", f"{STEPS * BATCH}sp"])
-def test_it_equals_the_plain_loop_logs_and_resumes(duration, tmp_path):
+def test_a_fit_with_a_recipe_equals_the_plain_loop_logs_and_resumes(duration, tmp_path):
     trainer = trainer_for(WHOLE_RECIPE, tmp_path / "first", max_duration=duration)
     unbroken, (weights, stats) = fit(trainer), plain_recipe()
     assert_close(unbroken, weights)

@@ -1,5 +1,6 @@
 """DeepSpeed on two CPU ranks, bare and through transformers. Each test starts its ranks once, since that is slow."""
 
+import importlib
 import os
 
 import pytest
@@ -55,7 +56,7 @@ def start():
     import deepspeed
 
     # Its shared-memory collectives would be compiled first. Without them it uses gloo's.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     return deepspeed
 
 
@@ -124,7 +125,7 @@ def bare(folder):
 
 
 @pytest.mark.filterwarnings(ALL_FROZEN)
-def test_bare_it_equals_the_plain_loop_and_resumes_or_refuses(tmp_path):
+def test_bare_deepspeed_equals_the_plain_loop_and_resumes_or_is_refused(tmp_path):
     (found, dropped), other_rank = run_on_ranks(bare, tmp_path)
     torch.testing.assert_close(other_rank, (found, dropped), rtol=0, atol=0)
     for unbroken, resumed in found.values():
@@ -182,7 +183,7 @@ def through_transformers(folder):
 
 
 @pytest.mark.filterwarnings(ALL_FROZEN)
-def test_through_transformers_it_equals_the_plain_loop_and_resumes_or_refuses(tmp_path):
+def test_deepspeed_through_transformers_equals_the_plain_loop_and_resumes_or_is_refused(tmp_path):
     (found, frozen, recipes), other_rank = run_on_ranks(through_transformers, tmp_path)
     torch.testing.assert_close(other_rank, (found, frozen, recipes), rtol=0, atol=0)
     assert_close(recipes, [plain_recipe(RECIPE)[0]] * 5)

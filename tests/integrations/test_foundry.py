@@ -157,7 +157,7 @@ def test_the_blocks_recipe_resumes_exactly(data, tmp_path):
     assert_recipe_resumes(data, tmp_path)
 
 
-def test_it_equals_the_stock_run_and_resumes_it(data, tmp_path):
+def test_our_run_equals_the_stock_run_and_resumes_it(data, tmp_path):
     assert_equals_stock_and_resumes_it(data, tmp_path, LION)
 
 
@@ -173,7 +173,7 @@ def test_a_stock_checkpoint_with_an_empty_group_keeps_each_groups_rate(rules, da
     assert_alike(run(data, tmp_path / "ours", block | {"on_empty": "ignore"}, load_path=path), stock)
 
 
-def test_names_in_its_registry_work_and_win_for_that_run_only(data, tmp_path):
+def test_names_in_foundrys_registry_work_and_win_for_that_run_only(data, tmp_path):
     from llmfoundry.registry import optimizers
     from llmfoundry.utils.registry_utils import save_registry
 
@@ -197,7 +197,7 @@ def test_a_run_that_fails_early_does_not_change_the_next(data, tmp_path):
     assert type(stock.optimizer).__module__.startswith("llmfoundry.")
 
 
-def test_it_fails_if_another_builder_was_used(data, tmp_path):
+def test_a_run_fails_if_another_builder_was_used(data, tmp_path):
     def other(model, name, optimizer_config):
         return torch.optim.SGD(model.parameters())
 
@@ -222,7 +222,7 @@ def on_two_ranks(data, folder):
     return assert_stages_resume(data, folder).weights
 
 
-def test_on_two_ranks(data, tmp_path):
+def test_two_ranks_end_with_the_same_weights(data, tmp_path):
     first, second = run_on_ranks(on_two_ranks, data, tmp_path)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
@@ -245,7 +245,7 @@ def test_sharded_checkpoints_under_fsdp1(data, tmp_path):
     assert first == second
 
 
-def test_our_examples_are_found_beside_it():
+def test_our_examples_are_found_beside_llm_foundry():
     command = [sys.executable, "-m", "examples.train_distributed", "--help"]
     result = subprocess.run(
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True

@@ -43,7 +43,7 @@ def test_the_example_resumes_in_a_later_stage_and_logs_rates_by_group_name(tmp_p
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_it_equals_the_plain_loop(accumulate, tmp_path):
+def test_a_fit_equals_the_plain_loop(accumulate, tmp_path):
     assert_close(fitted(Model(), tmp_path, accumulate_grad_batches=accumulate), plain_loop(cosine))
 
 
@@ -103,7 +103,7 @@ def under_ddp(folder):
     return found
 
 
-def test_under_ddp_it_equals_one_process_and_resumes(tmp_path):
+def test_a_fit_under_ddp_equals_one_process_and_resumes(tmp_path):
     first, second = run_on_ranks(under_ddp, tmp_path)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first["resumed"], first["staged"], rtol=0, atol=0)
@@ -133,7 +133,7 @@ def under_fsdp2(folder):
     ]
 
 
-def test_under_its_fsdp2_strategy_it_equals_one_process_and_resumes_from_both_formats(tmp_path):
+def test_a_fit_under_fsdp2_equals_one_process_and_resumes_from_both_formats(tmp_path):
     for unbroken, resumed in run_on_ranks(under_fsdp2, tmp_path)[0]:
         assert_close(unbroken, plain_loop(cosine, new_model().double()))
         torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

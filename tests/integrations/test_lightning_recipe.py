@@ -42,7 +42,7 @@ def logged(folder):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_it_equals_the_plain_loop_logs_and_resumes(accumulate, tmp_path):
+def test_a_fit_with_a_recipe_equals_the_plain_loop_logs_and_resumes(accumulate, tmp_path):
     model, resumed = WithRecipe(), WithRecipe()
     new_trainer(tmp_path, accumulate_grad_batches=accumulate).fit(model)
     weights, stats = plain_recipe()
@@ -194,5 +194,5 @@ def gan_under_ddp(folder):
     return fit_gan(Gan(), folder, **trainer)
 
 
-def test_under_ddp_the_stages_of_both_are_averaged(tmp_path):
+def test_under_ddp_the_stages_of_two_optimizers_are_averaged(tmp_path):
     assert_close(run_on_ranks(gan_under_ddp, tmp_path), [plain_gan()] * 2)

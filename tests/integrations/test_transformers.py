@@ -54,7 +54,7 @@ def test_the_example_resumes_in_a_later_stage(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_it_equals_the_plain_loop(accumulate, tmp_path):
+def test_the_trainer_equals_the_plain_loop(accumulate, tmp_path):
     sizes = {"per_device_train_batch_size": BATCH // accumulate, "gradient_accumulation_steps": accumulate}
     assert_close(trained(Model(), tmp_path, **sizes), plain_loop(linear))
 
@@ -147,7 +147,7 @@ def under_ddp(folder):
     return weights_of(trainer.model), trained(Model(), folder, str(folder / f"checkpoint-{CUT}"), **options)
 
 
-def test_under_ddp_it_equals_one_process_and_resumes(tmp_path):
+def test_the_trainer_under_ddp_equals_one_process_and_resumes(tmp_path):
     (unbroken, resumed), other_rank = run_on_ranks(under_ddp, tmp_path)
     torch.testing.assert_close([resumed, *other_rank], [unbroken] * 3, rtol=0, atol=0)
     assert_close(unbroken, plain_loop(linear))
@@ -198,7 +198,7 @@ def under_fsdp(folder):
 
 
 @pytest.mark.hf_fsdp
-def test_under_fsdp_it_equals_one_process_resumes_and_frees_the_unsharded_weights(tmp_path):
+def test_the_trainer_under_fsdp_equals_one_process_resumes_and_frees_the_unsharded_weights(tmp_path):
     (unbroken, resumed, with_recipe, flat), _ = run_on_ranks(under_fsdp, tmp_path)
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
     assert_close(unbroken, plain_loop(linear))

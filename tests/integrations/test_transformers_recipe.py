@@ -40,7 +40,7 @@ def trainer_for(cfg, folder, data=None, **options):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_it_equals_the_plain_loop_logs_and_resumes(accumulate, tmp_path):
+def test_the_trainer_with_a_recipe_equals_the_plain_loop_logs_and_resumes(accumulate, tmp_path):
     sizes = {"per_device_train_batch_size": BATCH // accumulate, "gradient_accumulation_steps": accumulate}
     trainer, resumed = (trainer_for(WHOLE_RECIPE, tmp_path, **sizes) for _ in range(2))
     trainer.train()

@@ -56,7 +56,7 @@ def trained(trainer, resume=None):
 
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
-def test_it_equals_the_trainers_own_optimizer(kind, tmp_path):
+def test_a_config_equals_the_trainers_own_optimizer(kind, tmp_path):
     trainer = new_trainer(kind, tmp_path, LIKE_THEIRS)
     before = weights(trainer.model)
     torch.testing.assert_close(trained(trainer), trained(new_trainer(kind, tmp_path)), rtol=0, atol=1e-7)

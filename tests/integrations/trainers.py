@@ -11,7 +11,7 @@ from torch.utils.data import SequentialSampler
 
 from examples.staged_task import BATCH, CONFIG, STEPS, loss_of, new_model, rows
 from optfactory import build_optimizer, step_stats
-from tests.training.runs import whole_weights
+from tests.runs import whole_weights
 
 # Without a length, which each trainer must supply. Every step is clipped.
 RECIPE = {

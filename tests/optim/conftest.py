@@ -23,6 +23,11 @@ class Where:
     device: str
 
 
+@pytest.fixture
+def one_thread():
+    """Unlike the other tests, these run on as many threads as the process has."""
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request):
     return request.param

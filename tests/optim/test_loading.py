@@ -120,7 +120,7 @@ def all_sharded_states():
     return {variant: sharded_state(variant) for variant in VARIANTS}
 
 
-def test_they_train_and_resume_under_zero_redundancy_optimizer():
+def test_our_optimizers_train_and_resume_under_zero_redundancy_optimizer():
     for found in run_on_ranks(all_sharded_states):
         for variant, (unbroken, resumed) in found.items():
             expected = run(maker(variant)(parameters(), backend="reference"), range(4))

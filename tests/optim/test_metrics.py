@@ -39,7 +39,7 @@ def test_a_slowed_parameter_reports_its_own_rate():
 
 
 @pytest.mark.parametrize("make", [maker("adalr"), maker("clip"), NoOp])
-def test_parameters_that_it_has_not_stepped_are_passed_over(make):
+def test_parameters_that_have_not_stepped_are_passed_over(make):
     ours, foreign = parameters([(2,), (2,)])
     ours.grad = foreign.grad = torch.ones(2)
     assert report(make([ours]), [ours, foreign]) == {}

@@ -57,7 +57,7 @@ def stepped(optimizer, steps):
         {"adjust_lr_fn": None, "ns_steps": 4, "ns_coefficients": (2.0, -1.5, 0.5), "eps": 10.0},
     ],
 )
-def test_it_follows_torchs_muon_and_keeps_its_state(options, where):
+def test_decoupled_muon_follows_torchs_muon_and_keeps_its_state(options, where):
     starts = [random(shape).to(where.device) for shape in [(24, 96), (96, 24), (32, 32), (24, 96), (1, 9)]]
     ours, theirs = ([nn.Parameter(start.clone()) for start in starts] for _ in range(2))
     mine = stepped(DecoupledMuon(ours, 0.1, 0.001, **options, backend=where.backend), range(4))

@@ -13,7 +13,7 @@ from optfactory import build_optimizer, load_optimizer_state
 from optfactory.optim import DecoupledMuon
 from tests.models import fill_gradients, moved, weights
 from tests.planning import refusal
-from tests.training.runs import STEPS, Run, assert_equal, assert_same_weights, mixed_config, new_model
+from tests.runs import STEPS, Run, assert_equal, assert_same_weights, mixed_config, new_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -195,7 +195,7 @@ def test_layouts_stay_the_live_models_when_a_checkpoint_has_other_names(load):
 
 @pytest.mark.composer
 @pytest.mark.filterwarnings("ignore:::composer")
-def test_composers_monitor_logs_it():
+def test_composers_monitor_logs_muons_metrics():
     from composer import Trainer
     from composer.callbacks import OptimizerMonitor
     from composer.loggers import InMemoryLogger

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from optfactory import ConfigError, build_optimizer
 from optfactory.optim import DecoupledMuon, _muon
 from tests.ranks import run_on_ranks
-from tests.training.runs import Run, assert_equal, whole_weights
+from tests.runs import Run, assert_equal, whole_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 

@@ -76,7 +76,7 @@ def test_a_hundred_scheduled_steps(variant, backend):
 
 
 @pytest.mark.parametrize("variant", ["adalr", "clip"])
-def test_outliers_before_and_after_taking_over_their_run(variant, monkeypatch):
+def test_outliers_before_and_after_taking_over_a_peers_run(variant, monkeypatch):
     ours, theirs = both(variant)
     if variant == "clip":  # As released, it calls a method that does not exist at its first outlier.
         detector = inspect.getmodule(theirs).OutlierDetector
@@ -104,7 +104,7 @@ def test_checkpoints_resume_across(variant, order):
     assert_close(scheduled(target, range(20, 40)), scheduled(source, range(20, 40)))
 
 
-def test_their_checkpoint_takes_on_the_state_dtype_and_the_names_that_it_lacks():
+def test_a_peers_checkpoint_takes_on_the_state_dtype_and_the_names_that_it_lacks():
     ours, theirs = both("lionw", state_dtype="bfloat16")
     ours.param_groups[0]["name"] = "first"
     wanted = theirs.state[scheduled(theirs, range(3))[0]]["exp_avg"].bfloat16()

@@ -110,7 +110,7 @@ def test_two_ranks_equal_one_process(ranks, case, layout):
         assert found["reduces"] == (STEPS if is_sharded and case[0] in ("adalr", "clip") else 0)
 
 
-def test_the_spike_is_seen():
+def test_the_adaptive_lions_see_the_spike_in_these_runs():
     assert all(SPIKE in state["outlier_timestamp"] for state in train("adalr", torch.float32)["states"])
     assert all(state["clipped_batches"] == 1 for state in train("clip", torch.float32)["states"])
 

@@ -75,7 +75,7 @@ def test_where_the_two_readings_differ_and_neither_is_given_the_key_is_named(blo
     assert plan(staged(), depth="stacks", **block).warnings == plan(**block).warnings == ()
 
 
-def test_errors_name_it_too():
+def test_errors_about_layers_name_depth_blocks():
     assert "depth: blocks" in refusal(model=two_towers(), layer_decay=0.5)
     assert "With depth: blocks it has 5 blocks" in refusal(model=staged(), disable_grad={"layers": 4})
     assert "has 5 blocks (0-4)" in refusal(model=staged(), depth="blocks", disable_grad={"layers": 5})

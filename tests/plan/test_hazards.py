@@ -27,11 +27,11 @@ def test_float16_second_moments_are_warned_of(name):
         (torch.bfloat16, {}),
     ],
 )
-def test_other_low_precision_is_not(dtype, block):
+def test_low_precision_other_than_float16_gets_no_warning(dtype, block):
     assert not plan(Decoder(1).to(dtype), **block).warnings
 
 
-def test_nor_are_frozen_float16_weights():
+def test_frozen_float16_weights_get_no_warning():
     model = Decoder(1)
     model.layers.half()
     assert not plan(model, frozen_modules="layers").warnings
@@ -59,7 +59,7 @@ def test_a_frozen_norm_whose_statistics_move_is_warned_of(block, is_training):
         nn.LayerNorm(4),
     ],
 )
-def test_one_whose_statistics_stand_still_is_not(norm):
+def test_a_frozen_norm_whose_statistics_stand_still_gets_no_warning(norm):
     assert not plan(with_norm(norm), frozen_modules="body").warnings
 
 
@@ -133,7 +133,7 @@ def test_an_item_of_which_nothing_trains_is_warned_of(block, words):
     assert all(word in warning for word in words)
 
 
-def test_one_that_trains_in_some_stage_is_not():
+def test_an_item_that_trains_in_some_stage_gets_no_warning():
     stages = [{"steps": 1, "train_only": "lora"}, {}]
     assert not plan(with_adapters(), enable_grad="output", stages=stages).warnings
 

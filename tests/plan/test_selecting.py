@@ -147,7 +147,7 @@ def test_reaching_a_tie_by_all_its_names_or_by_its_role_is_silent(selector):
     assert plan(Decoder(tied=True), disable_grad=selector).warnings == ()
 
 
-def test_excluding_one_name_of_a_tie_warns_too():
+def test_excluding_one_name_of_a_tie_warns():
     result = plan(Decoder(tied=True), disable_grad={"ndim": 2, "exclude": "^output"})
     assert "also excludes tok_embeddings.weight" in result.warnings[0]
 

@@ -1,1 +1,0 @@
-from tests.training.runs import one_thread  # noqa: F401
