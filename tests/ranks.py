@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import os
 import runpy
@@ -17,8 +18,16 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint.state_dict", "torch.distributed.fsdp", "pytest"]
+PRELOADED = [
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "numba",
+    "pytest",
+]
 """Imported once, by the process from which the ranks are forked."""
+
+PRELOADED_IF_IN_USE = ["lightning.pytorch", "transformers.trainer", "composer", "llmfoundry.command_utils"]
 
 
 def run_on_ranks(fn: Callable[..., Any], *args: Any, world_size: int = 2) -> list[Any]:
@@ -26,7 +35,7 @@ def run_on_ranks(fn: Callable[..., Any], *args: Any, world_size: int = 2) -> lis
 
     The default process group is ready when `fn` starts. An error on any rank is raised here.
     """
-    mp.set_forkserver_preload(PRELOADED)
+    mp.set_forkserver_preload(PRELOADED + [name for name in PRELOADED_IF_IN_USE if name in sys.modules])
     with tempfile.TemporaryDirectory() as folder:
         # pytest's names for test modules cannot always be imported, so the function goes by its file.
         job = (world_size, Path(folder), dict(os.environ), inspect.getfile(fn), fn.__name__, args)
@@ -52,6 +61,7 @@ def _rank(
     os.environ.update(environ)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    gc.freeze()  # As `small_heap` does in conftest.py.
     fn = runpy.run_path(file)[name]
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=world_size, rank=rank)

@@ -1,5 +1,7 @@
 """A scheduler's state from an optimizer that had an empty group, as llm-foundry's may."""
 
+import gc
+
 import pytest
 import torch
 from torch.optim.lr_scheduler import LambdaLR
@@ -28,6 +30,11 @@ def test_each_group_keeps_its_rate():
     optimizer.step()
     scheduler.step()
     assert [group["lr"] for group in optimizer.param_groups] == [0.005, 0.1]
+
+
+def test_the_scheduler_is_found_among_the_objects_of_all_imported_libraries():
+    gc.unfreeze()  # Undoes `small_heap`.
+    test_each_group_keeps_its_rate()
 
 
 def test_rates_that_fit_no_group_are_refused_before_a_weight_moves():
