@@ -4,19 +4,31 @@ PYTHON310 ?= python3.10
 SLOW_TRAINERS = foundry or deepspeed or trl or hf_fsdp
 ON_ALL_CORES = --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: demo test test-composer test-foundry test-deepspeed test-oldest test-newest lint test-install benchmark benchmark-muon gpu-check
+# Without bytecode, which uv does not install, each new process would spend half a minute on its imports.
+export PYTHONDONTWRITEBYTECODE :=
+
+.PHONY: demo test test-sweeps test-composer test-triton test-foundry test-deepspeed test-oldest test-newest
+.PHONY: lint test-install benchmark benchmark-muon gpu-check
 
 demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
 	.venv-demo/bin/python -m examples.demo $(if $(MODEL),--model $(MODEL)) $(if $(CONFIG),--config $(CONFIG))
 
+test test-sweeps test-composer test-triton test-foundry test-deepspeed: export OMP_NUM_THREADS := 1
+
 test: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest $(ON_ALL_CORES) -m "not (composer or $(SLOW_TRAINERS))" $(ARGS)
+	.venv/bin/python -m pytest $(ON_ALL_CORES) -m "not (sweep or composer or $(SLOW_TRAINERS))" $(ARGS)
+
+test-sweeps: .venv/ready
+	.venv/bin/python -m pytest $(ON_ALL_CORES) -m "sweep and not composer" $(ARGS)
 
 test-composer: .venv-composer/ready
-	OMP_NUM_THREADS=1 .venv-composer/bin/python -m pytest $(ON_ALL_CORES) -m "not ($(SLOW_TRAINERS))" $(ARGS)
+	.venv-composer/bin/python -m pytest $(ON_ALL_CORES) -m "(composer or versions) and not ($(SLOW_TRAINERS))" $(ARGS)
 
-# Without bytecode, which uv does not install, each new process would spend half a minute on its imports.
-test test-composer test-foundry test-deepspeed test-oldest test-newest: export PYTHONDONTWRITEBYTECODE :=
+# The interpreter has to be chosen before Triton is imported. A few tests take most of the time, so files are split.
+test-triton: .venv-composer/ready
+	TRITON_INTERPRET=1 .venv-composer/bin/python -m pytest $(ON_ALL_CORES) --dist worksteal \
+		-m "not gpu" -k "(fused and not reference-) or fused_and_reference" \
+		$(addprefix tests/optim/,test_formulas.py test_rounding.py test_int8.py kernels/test_fused.py) $(ARGS)
 
 # This environment has the oldest transformers, so that adapter's tests run here too.
 test-foundry: .venv-foundry/ready
@@ -53,52 +65,53 @@ benchmark-muon: .venv-newest/ready
 	.venv-newest/bin/python -m benchmarks.muon
 	.venv-newest/bin/python -m benchmarks.muon_loss
 
+# uv installs many times as fast as pip. Where torch is pinned, pip installs it, so that pip's settings pick the build.
+VENV = $(PYTHON) -m venv $(@D) && $(@D)/bin/pip install -q --no-compile uv
+INSTALL = $(@D)/bin/uv pip install -q -p $(@D)
+TORCH = torch==2.13.0
+
 .venv/ready: setup.py requirements/common.txt requirements/dev.txt
-	$(PYTHON) -m venv .venv
-	.venv/bin/pip install -q -r requirements/dev.txt -e .
+	$(VENV) $(TORCH)
+	$(INSTALL) -r requirements/dev.txt -e .
 	touch $@
 
 # llm-foundry is only an oracle for tests, which load its few optimizer modules by path.
 .venv-composer/ready: setup.py requirements/common.txt requirements/composer.txt
-	$(PYTHON) -m venv .venv-composer
-	.venv-composer/bin/pip install -q -r requirements/composer.txt -e .
-	.venv-composer/bin/pip install -q --no-deps llm-foundry==0.22.0
+	$(VENV)
+	$(INSTALL) -r requirements/composer.txt -e .
+	$(INSTALL) --no-deps llm-foundry==0.22.0
 	touch $@
 
-# pip takes many minutes over llm-foundry's requirements. The extras show that ours install beside them.
+# The extras show that ours install beside llm-foundry's requirements.
 .venv-foundry/ready: setup.py requirements/foundry.txt
-	$(PYTHON) -m venv .venv-foundry
-	.venv-foundry/bin/pip install -q uv
-	.venv-foundry/bin/uv pip install -q -p .venv-foundry -r requirements/foundry.txt -e ".[composer,hf,lightning]"
+	$(VENV)
+	$(INSTALL) -r requirements/foundry.txt -e ".[composer,hf,lightning]"
 	touch $@
 
 .venv-deepspeed/ready: setup.py requirements/deepspeed.txt
-	$(PYTHON) -m venv .venv-deepspeed
-	.venv-deepspeed/bin/pip install -q --no-compile uv torch==2.13.0
-	DS_ACCELERATOR=cpu .venv-deepspeed/bin/uv pip install -q -p .venv-deepspeed -r requirements/deepspeed.txt -e .
+	$(VENV) $(TORCH)
+	DS_ACCELERATOR=cpu $(INSTALL) -r requirements/deepspeed.txt -e .
 	touch $@
 
 .venv-benchmark/ready: setup.py requirements/benchmark.txt
-	$(PYTHON) -m venv .venv-benchmark
-	.venv-benchmark/bin/pip install -q --no-compile uv torch==2.13.0
-	DS_ACCELERATOR=cpu .venv-benchmark/bin/uv pip install -q -p .venv-benchmark -r requirements/benchmark.txt -e ".[hf]"
+	$(VENV) $(TORCH)
+	DS_ACCELERATOR=cpu $(INSTALL) -r requirements/benchmark.txt -e ".[hf]"
 	touch $@
 
+.venv-oldest/ready: override PYTHON = $(PYTHON310)
 .venv-oldest/ready: setup.py requirements/oldest.txt
-	$(PYTHON310) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q uv
-	.venv-oldest/bin/uv pip install -q -p .venv-oldest -r requirements/oldest.txt -e .
+	$(VENV)
+	$(INSTALL) -r requirements/oldest.txt -e .
 	touch $@
 
 .venv-newest/ready: setup.py requirements/common.txt
-	$(PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install -q uv
-	.venv-newest/bin/uv pip install -q -p .venv-newest -r requirements/common.txt timm torchao -e .
+	$(VENV)
+	$(INSTALL) -r requirements/common.txt timm torchao -e .
 	touch $@
 
 .venv-demo/ready: setup.py
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install -q torch==2.13.0 -e .
+	.venv-demo/bin/pip install -q $(TORCH) -e .
 	touch $@
 
 .venv-demo/ready-hf: .venv-demo/ready

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,45 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Folders, files and tests whose outcome depends on the release of torch, OmegaConf or Rich.
+DEPEND_ON_VERSIONS = (
+    "tests/algorithms/test_elementwise.py",
+    "tests/algorithms/test_other_libraries.py::test_a_count_in_the_group_goes_through_dcp",
+    "tests/algorithms/test_registry.py",
+    "tests/audits/",
+    "tests/checkpoint/",
+    "tests/controls/",
+    "tests/driver/",
+    "tests/explain/",
+    "tests/optim/",
+    "tests/plan/test_rules.py",
+    "tests/runtime/",
+    "tests/source/",
+    "tests/spec/test_fuzz.py",
+    "tests/test_cli.py",
+    "tests/test_pickles.py",
+    "tests/test_stored_data.py",
+    "tests/test_torch_private.py",
+    "tests/timeline/",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(DEPEND_ON_VERSIONS) or hasattr(item.module, "run_on_ranks"):
+            item.add_marker("versions")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Hides what is imported so far from the collector, and from our searches for wrappers and schedulers.
+
+    Each would otherwise walk the million objects of the libraries that the tests use.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

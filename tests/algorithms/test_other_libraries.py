@@ -20,6 +20,7 @@ from tests.runs import Run, assert_equal, assert_same_weights, config
 LIBRARIES = {"timm.optim": 21, "optimi": 8, "schedulefree": 9, "pytorch_optimizer": 114}
 if importlib.util.find_spec("triton") and not torch.cuda.is_available():
     LIBRARIES["optimi"] -= 1  # Its StableAdamW then asks Triton for a GPU.
+MARKS = {"timm.optim": pytest.mark.composer, "pytorch_optimizer": pytest.mark.sweep}
 REQUIRED = {"lr": 1e-3, "num_iterations": 20, "num_data": 100}
 DIVERGE_BY_DEFAULT = re.compile("Lars|SGDP|SGDScheduleFree|ScheduleFreeSGD")
 NEED_CLOSURE = ("Closure", "AliG", "BSAM")
@@ -121,7 +122,7 @@ class Subject:
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(n, marks=[pytest.mark.composer] if "timm" in n else []) for n in LIBRARIES],
+    params=[pytest.param(name, marks=MARKS.get(name, ())) for name in LIBRARIES],
 )
 def subjects(request):
     threads = torch.get_num_threads()

@@ -213,7 +213,9 @@ class Recipe(Run):
 @pytest.mark.parametrize(
     "algorithm", [{"name": "adamw"}, {"name": "decoupled_lionw"}, MIXED], ids=["adamw", "lionw", "mixed"]
 )
-@pytest.mark.parametrize("through", ["torch.save", "dcp", "flat dcp"])
+@pytest.mark.parametrize(
+    "through", ["torch.save", *(pytest.param(way, marks=pytest.mark.sweep) for way in ("dcp", "flat dcp"))]
+)
 def test_with_all_keys_on_every_cut_resumes_bit_for_bit(algorithm, through, tmp_path):
     cfg = (
         EVERYTHING

@@ -11,6 +11,8 @@ from tests.models import fill_gradients, moved, weights
 from tests.runs import assert_equal, new_model
 from tests.saving import through_file
 
+pytestmark = pytest.mark.sweep
+
 ALGORITHMS = st.sampled_from(
     ["adamw", "sgd", "rmsprop", "decoupled_adamw", "decoupled_lionw", "lion", "clip_lion"]
 )

@@ -7,6 +7,8 @@ import transformers
 from optfactory._model.inventory import take_inventory
 from tests.model.sweep import build, disagreements
 
+pytestmark = pytest.mark.sweep
+
 FAMILIES = {
     "decoder": """GPT2LMHeadModel LlamaForCausalLM OPTForCausalLM BloomForCausalLM FalconForCausalLM
         CohereForCausalLM Gemma3ForCausalLM GPTNeoXForCausalLM MptForCausalLM Olmo2ForCausalLM""",

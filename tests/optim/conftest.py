@@ -11,7 +11,7 @@ import torch
 
 from optfactory.optim._kernels import fused
 
-if os.environ.get("TRITON_INTERPRET") == "1":  # test_cuda.py runs the suite again in this way.
+if os.environ.get("TRITON_INTERPRET") == "1":  # `make test-triton` gives the CUDA kernel the CPU's tensors.
     fused.COMPILERS["cpu"] = fused.COMPILERS["cuda"]
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]

@@ -104,6 +104,7 @@ def test_a_variable_in_every_rule_is_within_the_limits():
     assert len(plan(Decoder(200, width=2), param_groups=rules).groups) == 201
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("key", ["disable_grad", "frozen_modules"])
 def test_a_list_of_every_name_is_within_the_limits(key):
     model = nn.ModuleDict({"a_long_name_for_a_language_model_inside_another_model": Decoder(200, width=2)})

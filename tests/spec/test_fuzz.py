@@ -3,12 +3,15 @@
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optfactory import ConfigError, list_optimizers, load_config, plan_optimizer
 from optfactory._spec.keys import BLOCK_KEYS, RULE_KEYS, STAGE_KEYS
 from tests.models import Decoder
+
+pytestmark = pytest.mark.sweep
 
 MODEL = Decoder(3, tied=True)
 RECIPES = [path.read_text() for path in sorted(Path(__file__).parents[2].glob("yamls/*.yaml"))]

@@ -1,9 +1,10 @@
-"""The Triton kernel: as far as it can be checked without a GPU, and then on one."""
+"""The Triton kernel: as far as it can be checked without a GPU, and then on one.
 
-import os
+`make test-triton` checks its results, by running the fused back end's tests under Triton's interpreter.
+"""
+
 import re
 import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,17 +16,6 @@ from tests.optim.cases import maker, parameters, run
 from tests.optim.conftest import NEEDS_GPU
 
 F32, BF16 = torch.float32, torch.bfloat16
-
-
-@pytest.mark.composer
-def test_the_fused_suite_passes_under_tritons_interpreter():
-    # The interpreter has to be chosen before Triton is imported. conftest.py then gives it the CPU's tensors.
-    names = ("test_formulas.py", "test_rounding.py", "test_int8.py", "kernels/test_fused.py")
-    files = [Path(__file__).parents[1] / name for name in names]
-    chosen = ["-k", "(fused and not reference-) or fused_and_reference", "-m", "not gpu"]
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *chosen, *files]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.fixture
