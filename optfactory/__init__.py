@@ -1,7 +1,7 @@
 """One ready PyTorch optimizer from a YAML block and a model.
 
     cfg   -> _source -> _spec -> Spec --+
-                                        +-> _plan -> Decisions -> _step -> Optimizer (optim, _checkpoint)
+                                        +-> _plan -> Decisions -> _driver -> Optimizer
     model -> _model -> Inventory -------+                +-----> _explain -> Plan
 
 Names are imported on first use, so that the command's help and the pure layers load without torch.
@@ -13,19 +13,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from optfactory import _pickles
-from optfactory._problems import ConfigError, ConfigWarning
 
 if TYPE_CHECKING:
     from optfactory._algorithms.registry import list_optimizers, register_optimizer
     from optfactory._api import build_optimizer, freeze, load_config, plan_optimizer
-    from optfactory._explain.plan import Plan
-    from optfactory._step.api import (
+    from optfactory._driver.api import (
         all_stages_trainable,
         current_stage,
         load_optimizer_state,
         set_stage,
         step_stats,
     )
+    from optfactory._explain.plan import Plan
 
 __all__ = [
     "ConfigError",
@@ -44,7 +43,16 @@ __all__ = [
     "step_stats",
 ]
 
-_HOMES = ("_api", "_algorithms.registry", "_step.api")
+_HOMES = ("_api", "_algorithms.registry", "_driver.api")
+
+
+class ConfigError(ValueError):
+    """A config cannot be used. The message lists every problem found, each with its place."""
+
+
+class ConfigWarning(UserWarning):
+    """A config works, but probably not as its author meant."""
+
 
 _pickles.register_old_modules()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optfactory._algorithms.catalog import find_algorithm
+from optfactory._driver.build import build
 from optfactory._explain.plan import Plan
 from optfactory._explain.report import log_lines
 from optfactory._model.inventory import take_inventory
@@ -21,20 +22,18 @@ from optfactory._plan.decisions import Decisions
 from optfactory._plan.planner import decide
 from optfactory._plan.scope import HeldParam, bind, check_numbers, in_scope, with_own_head
 from optfactory._plan.selection import ParamIndex
-from optfactory._plan.timeline import Timeline
 from optfactory._problems import Place, Problems, quoted, warn
+from optfactory._runtime.ranks import is_distributed
+from optfactory._runtime.runtime import Runtime
 from optfactory._source.interpolation import Cursor, Resolver
 from optfactory._source.layering import load_block
 from optfactory._source.nodes import Node, from_python
 from optfactory._spec import values
-from optfactory._spec.durations import RunLength
+from optfactory._spec.durations import Duration
 from optfactory._spec.keys import known_keys, plain_scalar
 from optfactory._spec.parse import parse_block
 from optfactory._spec.selectors import SELECTORS
-from optfactory._spec.timing import LengthSource
-from optfactory._step.build import build
 from optfactory.optim._groups import set_trainable
-from optfactory.optim._shards import is_distributed
 
 Path = str | os.PathLike[str]
 Config = Mapping[Any, Any] | Path
@@ -66,29 +65,27 @@ def build_optimizer(
     """
     problems = Problems()
     block = block_of(cfg, optimizer_config, name, problems)
-    return build_block(model, block, problems, _keywords(total_steps, steps_per_epoch), whole)[0]
+    return build_block(model, block, problems, Runtime(), whole, _keywords(total_steps, steps_per_epoch))
 
 
 def build_block(
     model: Model,
     block: Node,
     problems: Problems,
-    length: LengthSource,
+    runtime: Runtime,
     whole: nn.Module | None = None,
-    adapt: Callable[[Timeline], Timeline] | None = None,
-) -> tuple[Optimizer, Decisions]:
-    """`adapt` lets a trainer refuse the recipe before the model is touched, or take parts of it over."""
+    keywords: Mapping[str, Any] = {},
+) -> Optimizer:
     model = as_module(model, may_be_parts=whole is not None)
-    decisions, params = _decide(model, block, problems, length, whole)
+    decisions, params = _decide(model, block, problems, runtime, whole, keywords)
     for warning in decisions.warnings:
         warn(warning)
-    adapted = replace(decisions, timeline=adapt(decisions.timeline)) if adapt else decisions
-    optimizer = build(adapted, model, params, is_part=whole is not None)
+    optimizer = build(decisions, model, params, runtime, is_part=whole is not None)
     is_first_rank = dist.get_rank() == 0 if is_distributed() else os.environ.get("RANK", "0") == "0"
     if is_first_rank and _logger.isEnabledFor(logging.INFO):
         for line in log_lines(decisions):
             _logger.info("%s", line)
-    return optimizer, decisions
+    return optimizer
 
 
 def plan_optimizer(
@@ -107,17 +104,19 @@ def plan_optimizer(
     """
     problems = Problems()
     block = block_of(cfg, optimizer_config, name, problems)
-    return plan_block(model, block, problems, _keywords(total_steps, steps_per_epoch), whole)
+    return plan_block(model, block, problems, Runtime(), whole, _keywords(total_steps, steps_per_epoch))
 
 
 def plan_block(
     model: Model,
     block: Node,
     problems: Problems,
-    length: LengthSource | None = None,
+    runtime: Runtime,
     whole: nn.Module | None = None,
+    keywords: Mapping[str, Any] = {},
 ) -> Plan:
-    return Plan(_decide(as_module(model, may_be_parts=whole is not None), block, problems, length, whole)[0])
+    model = as_module(model, may_be_parts=whole is not None)
+    return Plan(_decide(model, block, problems, runtime, whole, keywords)[0])
 
 
 def load_config(*paths: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
@@ -157,10 +156,15 @@ def freeze(model: nn.Module, selector: Any) -> list[str]:
 
 
 def _decide(
-    model: nn.Module, block: Node, problems: Problems, length: LengthSource | None, whole: nn.Module | None
+    model: nn.Module,
+    block: Node,
+    problems: Problems,
+    runtime: Runtime,
+    whole: nn.Module | None,
+    keywords: Mapping[str, Any],
 ) -> tuple[Decisions, dict[int, nn.Parameter]]:
     """The decisions, and the parameters of `model` that they are about, by their index in the inventory."""
-    spec = parse_block(block, find_algorithm, problems, length)
+    spec = replace(parse_block(block, find_algorithm, problems), **keywords)
     if whole is None:
         inventory, found = take_inventory(model)
         params = dict(enumerate(found))
@@ -181,7 +185,7 @@ def _decide(
             with_own_head(inventory.only(owned)),
             {at: params[old] for at, old in enumerate(owned) if old in params},
         )
-    return decide(spec, inventory, problems), params
+    return decide(spec, inventory, problems, runtime.read_length), params
 
 
 def block_of(cfg: Any, optimizer_config: Any, name: Any, problems: Problems) -> Node:
@@ -208,8 +212,10 @@ def block_of(cfg: Any, optimizer_config: Any, name: Any, problems: Problems) -> 
     return block.holding(block.read() | {"name": Node(name, Place("name"))})
 
 
-def _keywords(total_steps: Any, steps_per_epoch: Any) -> LengthSource:
-    given = {"total_steps": total_steps, "steps_per_epoch": steps_per_epoch}
+def _keywords(total_steps: Any, steps_per_epoch: Any) -> dict[str, Any]:
+    """Those that are given, in place of the block's keys."""
     count = values.optional(values.number(1, whole=True))
-    length = RunLength(*(count.read(from_python(value).at(Place(key))) for key, value in given.items()))
-    return LengthSource(lambda: length)
+    total = count.read(from_python(total_steps).at(Place("total_steps")))
+    per_epoch = count.read(from_python(steps_per_epoch).at(Place("steps_per_epoch")))
+    keywords = {"total_steps": total and Duration(total), "steps_per_epoch": per_epoch}
+    return {key: value for key, value in keywords.items() if value}

@@ -127,9 +127,10 @@ def _explain(args: argparse.Namespace) -> int:
     from optfactory._api import plan_block
     from optfactory._explain.drawing import for_terminal
     from optfactory._explain.report import memory_section
+    from optfactory._runtime.runtime import Runtime
 
     with redirect_stdout(sys.stderr):  # What a model prints must not end up in the JSON.
-        plan = plan_block(_load_model(args), block, problems)
+        plan = plan_block(_load_model(args), block, problems, Runtime())
     if args.plot:
         _save_plot(plan, args.plot)
     if args.json:

@@ -12,6 +12,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Literal, TypeVar
 
+from optfactory import ConfigError as ConfigError
+from optfactory import ConfigWarning
+
 T = TypeVar("T")
 U = TypeVar("U")
 Policy = Literal["error", "warn", "ignore"]
@@ -22,18 +25,6 @@ _MAX_LISTED = 100
 _MAX_SUGGESTIONS = 25
 _LONGEST_COMPARED = 80
 _MOST_COMPARED = 20
-
-
-class ConfigError(ValueError):
-    """A config cannot be used. The message lists every problem found, each with its place."""
-
-    __module__ = "optfactory"
-
-
-class ConfigWarning(UserWarning):
-    """A config works, but probably not as its author meant."""
-
-    __module__ = "optfactory"
 
 
 @dataclass(frozen=True, slots=True)

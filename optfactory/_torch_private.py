@@ -7,7 +7,6 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -16,6 +15,8 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 Hooks = list[Callable[..., Any]]
@@ -117,32 +118,44 @@ def hooks_set_aside(
         attributes.update(tables)
 
 
-# torch.distributed.checkpoint (DCP) does not announce itself, so it is recognised on the stack.
+# Process groups.
 
 
-def called_by_dcp() -> bool:
-    """Whether the caller is `get_optimizer_state_dict`, `set_optimizer_state_dict` or one of their kin."""
-    return any(_dcp_callers())
+class _SkipCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # It comes back here with its local operations and its collectives.
+        if func.namespace == "_c10d_functional":
+            result = func(*tree_map_only(Tensor, lambda tensor: tensor.to("meta"), args), **kwargs or {})
+            device = (args[0] if isinstance(args[0], Tensor) else args[0][0]).device
+            return tree_map_only(Tensor, lambda tensor: torch.ones_like(tensor, device=device), result)
+        if func.namespace != "c10d":
+            return func(*args, **kwargs or {})
+        # These work in place, and return their first argument, a handle to wait on, or both.
+        done: Any = torch.futures.Future()
+        done.set_result(args[0])
+        work = torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined, unused-ignore]
+        return (None, work, (args[0], work))[len(func._schema.returns)]
 
 
-def is_dcp_loading() -> bool:
-    return any(name in ("set_optimizer_state_dict", "set_state_dict") for name in _dcp_callers())
-
-
-def _dcp_callers() -> Iterator[str]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict":
-            yield frame.f_code.co_name
-        frame = frame.f_back
-
-
-# DDP and FSDP.
+@contextmanager
+def collectives_skipped() -> Iterator[None]:
+    """Inside this block, a collective returns at once and reaches no other rank, and a new group is the default one."""
+    c10d: Any = dist.distributed_c10d
+    new_group, c10d._new_group_with_tag = c10d._new_group_with_tag, lambda *args, **kwargs: dist.group.WORLD
+    try:
+        with _SkipCollectives():
+            yield
+    finally:
+        c10d._new_group_with_tag = new_group
 
 
 def collective_device(ranks: dist.ProcessGroup | None) -> str:
     """A device that the process group's back end serves."""
     return dist.distributed_c10d._get_object_coll_device(ranks)
+
+
+# DDP and FSDP.
 
 
 def ddp_parameters(wrapper: DistributedDataParallel) -> Sequence[Tensor]:
@@ -179,16 +192,33 @@ def fsdp1_shapes(wrapper: nn.Module) -> dict[int, tuple[int, ...]]:
     return {id(param): tuple(shape) for param, shape in zip(flat._params, flat._shapes, strict=True)}
 
 
+def fsdp2_shards(model: nn.Module) -> dict[Tensor, Tensor]:
+    """For each parameter that FSDP2 has gathered, the shard that the model shows at other times."""
+    params = (
+        param
+        for module in _fsdp2_modules(model)
+        for unit in _fsdp2_units(module)
+        for param in unit.fsdp_params
+    )
+    return {p._unsharded_param: p.sharded_param for p in params if hasattr(p, "_unsharded_param")}
+
+
 def refresh_fsdp2(model: nn.Module) -> None:
     """Tell FSDP2 that `requires_grad` flags have changed."""
-    if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
-        return
-    for module in model.modules():
-        if isinstance(module, fsdp.FSDPModule):
-            # Flags reach the gathered copies at the next gather, and the root may still be gathered.
-            module.reshard()
-            # A unit notes its gradients' dtype at its first forward, and notes none if it is all frozen.
-            state: Any = module._get_fsdp_state()
-            units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
-            for unit in filter(None, units):
-                unit._init_mp_dtypes()
+    for module in _fsdp2_modules(model):
+        # Flags reach the gathered copies at the next gather, and the root may still be gathered.
+        module.reshard()
+        # A unit notes its gradients' dtype at its first forward, and notes none if it is all frozen.
+        for unit in _fsdp2_units(module):
+            unit._init_mp_dtypes()
+
+
+def _fsdp2_modules(model: nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)] if fsdp else []
+
+
+def _fsdp2_units(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return [unit for unit in units if unit]

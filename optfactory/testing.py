@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optfactory._algorithms.catalog import find_algorithm
+from optfactory._algorithms.traits import traits_of
 from optfactory._api import Config, plan_optimizer
 from optfactory._checkpoint.settings import plain
 from optfactory._explain.folding import fold
@@ -95,7 +96,8 @@ def assert_equivalent(model: Model, cfg: Config, optimizer: Optimizer) -> None:
 
 def _differences(planned: PlannedGroup, group: Mapping[str, Any], optimizer: Optimizer) -> Iterator[str]:
     # A class of the same name from llm-foundry or Composer is the same algorithm.
-    wanted = find_algorithm(planned.optimizer, Place()).cls.__name__
+    cls = find_algorithm(planned.optimizer, Place()).cls
+    wanted = cls.__name__
     found = type(member_for(optimizer, dict(group))).__name__
     if wanted != found:
         yield f"{wanted} in the config, {found} in the optimizer"
@@ -103,8 +105,10 @@ def _differences(planned: PlannedGroup, group: Mapping[str, Any], optimizer: Opt
     # A scheduler may have moved lr already, and timm keeps its layer decay beside it.
     rate = group.get("initial_lr", group.get("lr"))
     settings = {**group, "lr": rate and rate * group.get("lr_scale", 1)}
-    for key in (key for key in planned.options if key in settings and key not in _ONLY_SPEED):
-        mine, other = plain(planned.options[key]), plain(settings[key])
+    for key, value in traits_of(cls, planned.options, {}).as_constructed(planned.options).items():
+        if key not in settings or key in _ONLY_SPEED:
+            continue
+        mine, other = plain(value), plain(settings[key])
         if mine != other and not (
             isinstance(mine, float) and isinstance(other, float) and math.isclose(mine, other, rel_tol=1e-6)
         ):

@@ -12,17 +12,21 @@ PACKAGE = Path(optfactory.__file__).parent
 # Each part may import only from those before it.
 ORDER = [
     "_problems",
-    "_heap",
     "_torch_private",
     "_model",
     "_source",
     "_spec",
+    "_timeline",
     "_plan",
+    "_runtime",
     "optim",
     "_algorithms",
     "_explain",
+    "_setup",
     "_checkpoint",
-    "_step",
+    "_controls",
+    "_audits",
+    "_driver",
     "_pickles",
     "_api",
     "testing",
@@ -43,17 +47,19 @@ def imported_parts(path):
 
 
 def test_imports_go_one_way():
+    """`_problems` takes the two public exceptions from the package, whose other names load on first use."""
     backwards = [
         f"{path.relative_to(PACKAGE)} imports {part}"
         for path in PACKAGE.rglob("*.py")
         for part in imported_parts(path)
         if ORDER.index(part) > ORDER.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        if (path.name, part) != ("_problems.py", "__init__")
     ]
     assert backwards == []
 
 
 PURE = """
-import sys
+import sys, types
 from optfactory._spec.algorithm import Algorithm, Argument
 from optfactory._spec.values import number
 from optfactory._source.layering import load_block
@@ -64,7 +70,8 @@ from optfactory._plan.planner import decide
 from optfactory._problems import Problems
 
 arguments = {"lr": Argument(number(0), 1.0)}
-algorithm = Algorithm("any", None, "", arguments, lambda *_: frozenset(arguments), lambda _: None)
+traits = types.SimpleNamespace(decay=None, takes_several_rates=True)
+algorithm = Algorithm("any", None, "", arguments, lambda *_: frozenset(arguments), lambda *_: traits)
 none = frozenset()
 params = [ParamInfo((f"h.{i}.w",), (2,), "float32", True, True, none, none, none, (Block("h", i, ""),)) for i in (0, 1)]
 problems = Problems()

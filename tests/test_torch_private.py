@@ -11,6 +11,7 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from optfactory import _torch_private as private
+from optfactory._checkpoint import dcp
 from tests.ranks import run_on_ranks
 
 
@@ -129,12 +130,8 @@ def test_a_scheduler_looks_for_its_mark_between_reading_and_setting_the_rates():
 def test_dcp_is_recognised():
     model, seen = nn.Linear(2, 2), []
     optimizer = new_sgd(model)
-    optimizer.register_state_dict_pre_hook(
-        lambda _: seen.append((private.called_by_dcp(), private.is_dcp_loading()))
-    )
-    optimizer.register_load_state_dict_post_hook(
-        lambda _: seen.append((private.called_by_dcp(), private.is_dcp_loading()))
-    )
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append((dcp.is_calling(), dcp._is_loading())))
+    optimizer.register_load_state_dict_post_hook(lambda _: seen.append((dcp.is_calling(), dcp._is_loading())))
     optimizer.state_dict()
     set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
     assert seen == [(False, False), (True, False), (True, True)]

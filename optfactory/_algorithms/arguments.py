@@ -5,11 +5,11 @@ from __future__ import annotations
 import inspect
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, Literal
 
-from torch.optim import Optimizer
 from torch.optim.optimizer import required
 
 from optfactory._spec import values
@@ -26,8 +26,13 @@ _RANGES: dict[str, tuple[float, float | None]] = {
 }
 
 
-def read_arguments(cls: type[Optimizer]) -> tuple[dict[str, Argument], bool]:
+def read_arguments(cls: type) -> tuple[Mapping[str, Argument], bool]:
     """The arguments after the parameters, and whether others are taken too."""
+    return _read_arguments(cls)
+
+
+@cache
+def _read_arguments(cls: type) -> tuple[Mapping[str, Argument], bool]:
     arguments: dict[str, Argument] = {}
     constructors = [vars(owner)["__init__"] for owner in cls.__mro__[:-1] if "__init__" in vars(owner)]
     for constructor in constructors:

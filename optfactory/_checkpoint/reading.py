@@ -5,21 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_type_hints
+from functools import cached_property
+from typing import Any
 
-from optfactory._checkpoint import dcp
-from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, GroupRecord, StateRecord
+from optfactory._checkpoint.record import CHECKPOINT, HAS_STATE, GroupRecord
 from optfactory._model.wrappers import clean_name, shared_prefixes
-from optfactory._plan.timeline import Position
 from optfactory._problems import count, some, warn
-from optfactory.optim._options import Group
+from optfactory.optim._options import Group, State
+from optfactory.optim._schema import Schema
 
-_TYPES: dict[str, Any] = {
-    "param_names": list | tuple,
-    HAS_STATE: str,
-    "optimizer": str,
-    **get_type_hints(Position),
-}
+_TYPES: dict[str, Any] = {"param_names": list | tuple, HAS_STATE: str, "optimizer": str}
 
 
 @dataclass
@@ -27,48 +22,48 @@ class SavedParam:
     key: Any
     name: str | None
     group: Group
-    state: dict[str, Any]
-    had_state: bool
-    """What its group says, whatever `state` holds now."""
-    record: StateRecord | None
-
-    @property
-    def is_lost(self) -> bool:
-        return self.had_state and not self.state
+    state: State
+    had_state: bool | None
+    """What its group's record says, whatever `state` holds now. None without a record."""
+    schema: Schema | None
 
 
-def read_saved(
-    state_dict: Any, live_names: Collection[str], model_names: Collection[str], withheld: Collection[str]
-) -> list[SavedParam]:
-    """The saved parameters in their order. Names are spelt as in `live_names`.
+@dataclass
+class Checkpoint:
+    state_dict: Mapping[str, Any]
+    params: list[SavedParam]
+    advice_on_lost_state: str = "The checkpoint is incomplete."
 
-    The state of the `withheld` ones is ignored.
-    """
-    saved = []
-    for group in _checked_groups(state_dict):
-        names = _names_of(group)
-        record, saved_names = GroupRecord.of(group), group.get("param_names", ())
-        marks = dict(zip(saved_names, record.marks, strict=False))
-        records = dict(zip(saved_names, record.states, strict=False))
+    @cached_property
+    def by_name(self) -> dict[str, SavedParam]:
+        return {param.name: param for param in self.params if param.name}
+
+
+def read_checkpoint(
+    state_dict: Mapping[str, Any], live_names: Collection[str], model_names: Collection[str]
+) -> Checkpoint:
+    """`state_dict` has passed `check_structure`. Its names come back spelt as in `live_names`."""
+    params = []
+    for group in state_dict["param_groups"]:
+        record = GroupRecord.of(group)
         _check_other_state(state_dict, record)
-        for key, name in zip(group["params"], names, strict=True):
+        # The record goes by position, so it holds where a trainer has stripped the names.
+        is_marked = len(record.marks) == len(group["params"])
+        for at, (key, name) in enumerate(zip(group["params"], _names_of(group), strict=True)):
             state = state_dict["state"].get(key, {})
             if not isinstance(state, Mapping):
                 raise CHECKPOINT.error(
                     f"the state of {name or key} is a {type(state).__name__}, not a mapping."
                 )
-            state, had_state = dcp.unpack_lists(state), marks.get(name, False)
-            may_be_placeholder = not had_state and (name in marks or isinstance(key, str))
-            state = {} if may_be_placeholder and dcp.is_placeholder(state) else state
-            saved.append(SavedParam(key, name, group, state, had_state, records.get(name)))
-    _align_prefixes(saved, live_names, model_names)
-    for side in (live_names, [param.name for param in saved if param.name]):
+            schema = record.schemas[at] if is_marked and at < len(record.schemas) else None
+            params.append(
+                SavedParam(key, name, group, dict(state), record.marks[at] if is_marked else None, schema)
+            )
+    _align_prefixes(params, live_names, model_names)
+    for side in (live_names, [param.name for param in params if param.name]):
         if twice := [name for name, times in Counter(side).items() if times > 1]:
             raise CHECKPOINT.error(f"state goes by name, and several parameters are called {some(twice)}.")
-    for param in saved:
-        if param.name in withheld and isinstance(param.key, str):
-            param.state = {}
-    return saved
+    return Checkpoint(state_dict, params)
 
 
 def _check_other_state(state_dict: Mapping[str, Any], record: GroupRecord) -> None:
@@ -83,7 +78,7 @@ def _check_other_state(state_dict: Mapping[str, Any], record: GroupRecord) -> No
         )
 
 
-def _checked_groups(state_dict: Any) -> Sequence[Group]:
+def check_structure(state_dict: Any) -> None:
     if not isinstance(state_dict, Mapping):
         raise CHECKPOINT.error(
             f"expected what optimizer.state_dict() returns, found a {type(state_dict).__name__}."
@@ -101,9 +96,6 @@ def _checked_groups(state_dict: Any) -> Sequence[Group]:
         for key, expected in _TYPES.items():
             if key in group and not isinstance(group[key], expected):
                 raise CHECKPOINT.error(f"param_groups[{index}].{key} is a {type(group[key]).__name__}.")
-        position = [key for key in Position._fields if key in group]
-        if position and (len(position) < len(Position._fields) or group["stage_step"] < 0):
-            raise CHECKPOINT.error(f"param_groups[{index}] has a damaged position in the stages.")
     listed = [key for group in groups for key in group["params"]]
     if not listed or len(set(listed)) < len(listed):
         raise CHECKPOINT.error("its groups list a parameter twice." if listed else "it has no parameters.")
@@ -111,7 +103,6 @@ def _checked_groups(state_dict: Any) -> Sequence[Group]:
         raise CHECKPOINT.error(
             f"it has state for {count(len(strays), 'parameter')} of no group. It is incomplete."
         )
-    return groups
 
 
 def _names_of(group: Group) -> Sequence[str | None]:
@@ -119,8 +110,6 @@ def _names_of(group: Group) -> Sequence[str | None]:
     is_keyed_by_name = all(isinstance(key, str) for key in keys)
     if names is None:
         return list(keys) if is_keyed_by_name else [None] * len(keys)
-    if (reordered := dcp.names_from_keys(group)) is not None:
-        return reordered
     if len(names) != len(keys) or not all(isinstance(name, str) for name in names):
         raise CHECKPOINT.error(
             f"group {group.get('name', '')!r} has not one name for each parameter. It is incomplete."

@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from optfactory._checkpoint.format import CHECKPOINT
-from optfactory._heap import live_instances
+from optfactory._checkpoint.record import CHECKPOINT
 from optfactory._problems import count
+from optfactory._runtime.discovery import live_instances
 
 
 def realign_schedulers(optimizer: Optimizer) -> None:

@@ -8,46 +8,57 @@ from typing import Any
 
 from torch import Tensor
 
-from optfactory._algorithms.factory import OptimizerFactory
-from optfactory._algorithms.state import is_amount, leaves
-from optfactory._checkpoint.format import CHECKPOINT, HAS_STATE, OUR_KEYS, GroupRecord
+from optfactory._algorithms.arguments import read_arguments
+from optfactory._algorithms.groups import Algorithms
+from optfactory._checkpoint.record import CHECKPOINT, GroupRecord
 from optfactory._problems import some
+from optfactory._spec.keys import RESERVED_GROUP_KEYS
+from optfactory.optim._muon import PARAM_LAYOUTS
 from optfactory.optim._options import Group
+from optfactory.optim._schema import is_amount, leaves
 
 # Every release of an optimizer that has one of these saves it.
 _CORE_OPTIONS = ("lr", "betas", "momentum", "eps", "weight_decay")
-_SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
+SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr")
 
 
-def resumed_group(
-    live: Group, saved: Group, algorithm: str, factory: OptimizerFactory, options: Collection[str]
-) -> Group:
-    """The live group with the saved settings. `options` are the keys that a config can set in it."""
-    record = GroupRecord.of(saved)
+def resumed_group(live: Group, saved: Group, algorithms: Algorithms) -> Group:
+    """The live group with the saved settings."""
+    record, algorithm, options = GroupRecord.of(saved), algorithms.name(live), _option_keys(live, algorithms)
+    cls = algorithms.planned_traits(live).cls
     expected = [key for key in _CORE_OPTIONS if key in options] + [*(record.planned or ()), *record.added]
     if missing := [key for key in dict.fromkeys(expected) if key not in saved]:
         raise CHECKPOINT.error(
             f"a group lacks {some(missing)}. It is incomplete, or was not saved by {algorithm}."
         )
-    settings = {key: _like(value, live.get(key)) for key, value in saved.items() if key not in OUR_KEYS}
-    if record.planned is not None:  # What the record does not name is a placeholder for DCP.
-        settings = {key: value for key, value in settings.items() if key in (*expected, *_SCHEDULER_KEYS)}
-    for key in (key for key in (*_CORE_OPTIONS, "initial_lr") if key in settings and key in live):
-        # Other libraries give None a meaning, and the config may have changed from that.
-        may_be_none = not factory.has_known_state and "None" in (record.planned or {}).get(key, "None")
-        if not _can_replace(settings[key], live[key], may_be_none):
+    settings = {
+        key: _like(value, live.get(key)) for key, value in saved.items() if key not in RESERVED_GROUP_KEYS
+    }
+    for key in (*_CORE_OPTIONS, "initial_lr"):
+        # Some classes give None a meaning, and the config may have changed from that.
+        default = getattr(read_arguments(cls)[0].get(key), "default", 0)
+        may_be_none = "None" in (record.planned or {}).get(key, repr(default))
+        if key in settings and key in live and not _can_replace(settings[key], live[key], may_be_none):
             raise CHECKPOINT.error(f"a group's {key} is {settings[key]!r}.")
-    if getattr(factory.cls, "decay", None) == "decoupled" and "initial_lr" not in saved:
+    if getattr(cls, "decay", None) == "decoupled" and "initial_lr" not in saved:
         raise CHECKPOINT.error(
             f"a group lacks initial_lr, so it was not saved by {algorithm}, and its weight_decay means "
             "something else."
         )
     if "initial_lr" in live:
         settings.setdefault("initial_lr", settings.get("lr"))
-    if HAS_STATE in saved and not factory.has_known_state:
+    if record.planned is not None:
         # A counter that the class has added since belongs to the steps that this load undoes.
-        live = {key: live[key] for key in live if key in (*OUR_KEYS, *_SCHEDULER_KEYS, *options, *saved)}
+        live = {
+            key: live[key] for key in live if key in (*RESERVED_GROUP_KEYS, *SCHEDULER_KEYS, *options, *saved)
+        }
     return live | settings
+
+
+def _option_keys(group: Group, algorithms: Algorithms) -> Collection[str]:
+    """The keys that a config can set in the group."""
+    keys = [*(algorithms.planned(group) or algorithms.planned_traits(group).defaults), "maximize"]
+    return dict.fromkeys(key for key in keys if key != PARAM_LAYOUTS)
 
 
 def own_counters(saved: Group) -> Group:
@@ -58,18 +69,20 @@ def own_counters(saved: Group) -> Group:
 
 
 def added_keys(group: Group, planned: Group) -> list[str]:
-    return [key for key in group if key not in (*planned, *OUR_KEYS, *_SCHEDULER_KEYS)]
+    return [key for key in group if key not in (*planned, *RESERVED_GROUP_KEYS, *SCHEDULER_KEYS)]
 
 
-def changed_options(live: Group, planned: Group, resumed: Group, options: Collection[str]) -> dict[str, str]:
+def changed_options(live: Group, source: Group, resumed: Group, algorithms: Algorithms) -> dict[str, str]:
     """The options in which the config differs from the checkpoint, leaving out what a scheduler has moved."""
     # OneCycleLR and CyclicLR cycle the momentum, and OneCycleLR replaces initial_lr.
     cycled = {"initial_lr", "betas", "momentum"} if "max_momentum" in resumed else {"initial_lr"}
     if "max_lr" in resumed and "max_lr" not in live:
         cycled.add("lr")
     saved, current = _before_any_schedule(resumed), _before_any_schedule(live)
-    changes = {}
-    for key in (key for key in options if key in saved and key in current and key not in cycled):
+    changes, planned = {}, algorithms.planned(live)
+    for key in _compared_keys(live, source, algorithms):
+        if key in cycled or key not in saved or key not in current:
+            continue
         # Going back to what the config gave, as Lightning does after its search for a rate, is no change.
         if plain(saved[key]) not in (plain(current[key]), plain(planned.get(key, current[key]))):
             changes[key] = f"{key} is {plain(saved[key])!r}, not {plain(current[key])!r}"
@@ -90,18 +103,18 @@ def spell_options(options: Group) -> dict[str, str]:
             else ""
         )
 
-    return {key: spell(plain(value)) for key, value in options.items() if key not in OUR_KEYS}
+    return {key: spell(plain(value)) for key, value in options.items() if key not in RESERVED_GROUP_KEYS}
 
 
-def watched_options(planned: Group, saved: Group, factory: OptimizerFactory) -> list[str]:
-    """For a class that may rewrite its own options: those in which a difference comes from the config."""
+def _compared_keys(live: Group, saved: Group, algorithms: Algorithms) -> Collection[str]:
+    """The options in which a difference comes from the config. A class may have rewritten the others itself."""
+    planned = algorithms.planned(live)
+    if not planned or not algorithms.planned_traits(live).writes_into_groups:
+        return _option_keys(live, algorithms)
     if (before := GroupRecord.of(saved).planned) is not None:
         return [key for key, text in spell_options(planned).items() if before.get(key, text) != text]
-    return [
-        key
-        for key, value in planned.items()
-        if value is not None and key in (*factory.arguments, *_CORE_OPTIONS)
-    ]
+    given = algorithms.constructors[algorithms.name(live)][1]
+    return [key for key, value in planned.items() if value is not None and key in (*given, *_CORE_OPTIONS)]
 
 
 def plain(value: Any) -> Any:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from optfactory._algorithms.factory import OptimizerFactory
-from optfactory._algorithms.state import state_bytes
+from optfactory._algorithms.traits import traits_of
 from optfactory._plan.decisions import Decisions, GroupDecision
 
 
@@ -31,7 +30,6 @@ class Memory:
             ((-(-info.shape[0] // ranks), *info.shape[1:]) if info.shape else (), info.dtype)
             for info in decisions.inventory.params
         ]
-        self._state_sizes: dict[tuple[str, tuple[int, ...], str], int | None] = {}
 
     def by_stage(self) -> list[StageMemory]:
         """A parameter gets its state in the first stage that trains it, and keeps it while it rests."""
@@ -47,12 +45,14 @@ class Memory:
         return [stage._asdict() for stage in self.by_stage()]
 
     def state(self, group: GroupDecision, trained: set[int]) -> int | None:
-        factory = OptimizerFactory(group.settings.algorithm.cls, group.settings.given)
+        traits = traits_of(group.settings.algorithm.cls, group.settings.given, group.settings.extra)
         sizes = []
-        for kind, copies in Counter(self._kinds[at] for at in group.members if at in trained).items():
-            if (key := (group.name, *kind)) not in self._state_sizes:
-                self._state_sizes[key] = state_bytes(factory, dict(group.settings.extra), *kind)
-            sizes.append((size := self._state_sizes[key]) and size * copies)
+        for (shape, dtype), copies in Counter(
+            self._kinds[at] for at in group.members if at in trained
+        ).items():
+            schema = traits.schema(shape, getattr(torch, dtype), device="meta")
+            size = schema.nbytes(shape) if schema else None
+            sizes.append(size and size * copies)
         return known_sum(sizes)
 
     def _bytes(self, members: Iterable[int]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +16,11 @@ from optfactory._explain import report
 from optfactory._explain.drawing import Section, as_html, as_text, for_terminal
 from optfactory._explain.facts import Facts, Reason
 from optfactory._explain.memory import Memory
-from optfactory._explain.rates import plot_rates
+from optfactory._explain.rates import controls_in_steps, plot_rates
 from optfactory._plan.decisions import Decisions
 from optfactory._problems import did_you_mean, nearest, printable
+from optfactory._spec.durations import in_steps
 from optfactory._spec.schedules import Schedule
-from optfactory._spec.spec import Recipe
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,6 @@ class PlannedStage:
 class Plan:
     """What a config does to a model. It is immutable, and holds nothing of the model. See `plan_optimizer`."""
 
-    __module__ = "optfactory"
     _facts: Facts
 
     def __init__(self, decisions: Decisions) -> None:
@@ -67,7 +67,7 @@ class Plan:
                 g.settings.algorithm.name,
                 MappingProxyType(copy.deepcopy(g.options)),
                 self._names(g.members),
-                _settings(g.rule.schedule if g.rule else None),
+                self._settings(g.rule.schedule if g.rule else None),
             )
             for g in self._facts.decisions.groups
         )
@@ -84,15 +84,16 @@ class Plan:
 
     @cached_property
     def stages(self) -> tuple[PlannedStage, ...]:
+        length = self._facts.decisions.length
         return tuple(
             PlannedStage(
                 s.name,
-                s.steps,
-                s.warmup_steps,
+                in_steps(s.steps, length),
+                in_steps(s.warmup_steps, length) or 0,
                 self._names(decided.trainable),
                 s.lr_scale,
-                _settings(s.schedule),
-                s.unfreeze_every,
+                self._settings(s.schedule),
+                in_steps(s.unfreeze_every, length),
             )
             for decided in self._facts.decisions.stages
             if (s := decided.spec).name
@@ -101,8 +102,9 @@ class Plan:
     @cached_property
     def recipe(self) -> Mapping[str, Any]:
         """Those of the block's keys for the run's length, schedule, clipping and monitoring that are set, in steps."""
-        recipe = self._facts.decisions.spec.recipe
-        return MappingProxyType(_set_only(recipe._asdict() | {"schedule": _settings(recipe.schedule)}))
+        decisions = self._facts.decisions
+        recipe = decisions.length._asdict() | {"schedule": self._settings(decisions.spec.schedule)}
+        return MappingProxyType(_set_only(recipe) | controls_in_steps(decisions))
 
     @cached_property
     def warnings(self) -> tuple[str, ...]:
@@ -165,6 +167,9 @@ class Plan:
 
     def __deepcopy__(self, memo: object) -> Plan:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return sys.modules["optfactory"]._new_public_object, ("optfactory", "Plan"), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds every answer as plain data, and nothing of how the plan was made."""
@@ -230,6 +235,9 @@ class Plan:
     def _outcome(self) -> tuple[Any, ...]:
         return self.groups, self.trainable, self.stages, self.recipe, self._rows
 
+    def _settings(self, schedule: Schedule | None) -> Mapping[str, Any] | None:
+        return MappingProxyType(schedule.settings(self._facts.decisions.length)) if schedule else None
+
     def _names(self, members: Iterable[int]) -> tuple[str, ...]:
         return tuple(self._facts.params[at].name for at in sorted(members))
 
@@ -248,13 +256,9 @@ class Plan:
         return report.sections(self._facts, with_params=True)
 
 
-def _settings(schedule: Schedule | None) -> Mapping[str, Any] | None:
-    return schedule and MappingProxyType(schedule.settings())
-
-
 def _set_only(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Without the optional keys that are unset, so that a config which does not use one never shows it."""
-    unset = Recipe()._asdict() | {"lr_scale": 1, "unfreeze_every": None}
+    unset = dict.fromkeys(("total_steps", "steps_per_epoch", "schedule", "unfreeze_every")) | {"lr_scale": 1}
     return {key: value for key, value in fields.items() if key not in unset or value != unset[key]}
 
 

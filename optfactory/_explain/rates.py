@@ -9,8 +9,9 @@ from typing import Any
 
 from optfactory._explain.drawing import Cell, Piece, Section
 from optfactory._plan.decisions import Decisions, GroupDecision
-from optfactory._plan.timeline import Position
 from optfactory._problems import count, printable, some
+from optfactory._spec.durations import Duration, in_steps
+from optfactory._timeline.progress import Progress
 
 _BARS = "\u2581\u2582\u2583\u2584\u2585\u2586\u2587\u2588"
 _COLUMNS = 44
@@ -23,7 +24,7 @@ class Curves:
     """The rates of a run in which each stage lasts for its `steps`, up to the first that has none."""
 
     def __init__(self, decisions: Decisions) -> None:
-        self._timeline = timeline = decisions.timeline
+        self._timeline, self._run = timeline, run = decisions.timeline, decisions.length
         self._names = {
             g.name: {decisions.inventory.params[at].name for at in g.members} for g in decisions.groups
         }
@@ -31,14 +32,12 @@ class Curves:
         self.groups = [
             g for g in decisions.groups if g.options.get("lr") and not trained.isdisjoint(g.members)
         ]
-        self.starts: dict[str, int] = {}
-        end = 0
-        for name, stage in timeline.stages.items():
-            self.starts[name], end = end, end + (stage.steps or self._open_length(name))
-            if not stage.steps:
-                break
-        self.length = timeline.recipe.total_steps or max(end, 0 if self.starts else self._open_length(None))
-        self.starts = {name: start for name, start in self.starts.items() if start < self.length}
+        self._first_steps = timeline.stage_starts(run)
+        last = self._first_steps[-1]
+        stage = timeline.stages.get(last.stage)
+        end = last.steps + (in_steps(stage.steps if stage else None, run) or self._open_length(last.stage))
+        self.length = run.total_steps or end
+        self.starts = {p.stage: p.steps for p in self._first_steps if p.stage and p.steps < self.length}
 
     def sample(self, points: int) -> list[list[int]]:
         """About so many steps, in one list for each stage."""
@@ -50,49 +49,41 @@ class Curves:
 
     def factors(self, step: int) -> dict[str, float | None]:
         """For each group, the factor of its fastest parameter in that step, or None if all are frozen."""
-        timeline, position = self._timeline, self._position(step)
-        found: dict[str, float | None] = {
-            g.name: timeline.factor(g.name, step, position) for g in self.groups
-        }
-        if position:
-            warming = timeline.warming(position)
-            parts = [
-                *warming,
-                (timeline.trainable(position).difference(*(names for names, _ in warming)), 1.0),
-            ]
-            for name, factor in found.items():
-                shares = [share for names, share in parts if not names.isdisjoint(self._names[name])]
-                found[name] = (factor or 0.0) * max(shares) if shares else None
-        return found
+        now = self._timeline.at(self._progress(step), self._run)
+        scales = {g.name: now.highest_scale(self._names[g.name]) for g in self.groups}
+        return {name: None if s is None else now.lr_factor(name) * s for name, s in scales.items()}
 
-    def _position(self, step: int) -> Position | None:
-        begun = ["", *(name for name, start in self.starts.items() if start <= step)]
-        return Position(begun[-1], step - self.starts[begun[-1]], begun[-2]) if self.starts else None
+    def _progress(self, step: int) -> Progress:
+        start = next(start for start in reversed(self._first_steps) if start.steps <= step)
+        return start._replace(steps=step, stage_step=step - start.steps)
 
-    def _open_length(self, stage_name: str | None) -> int:
-        timeline = self._timeline
-        stage = timeline.stages.get(stage_name or "")
-        schedules = [timeline.recipe.schedule, stage and stage.schedule, *timeline.group_schedules.values()]
-        events = [max((s.warmup, *s.milestones)) for s in schedules if s]
-        events += [stage.warmup_steps + (stage.unfreeze_every or 0) * len(stage.turns)] if stage else []
+    def _open_length(self, stage_name: str) -> int:
+        """Twice as far as the last thing that happens."""
+        timeline, stage = self._timeline, self._timeline.stages.get(stage_name)
+        schedules = [timeline.schedule, stage.schedule if stage else None, *timeline.group_schedules.values()]
+        events = [in_steps(at, self._run) or 0 for s in schedules if s for at in (s.warmup, *s.milestones)]
+        if stage:
+            warmup, every = (in_steps(d, self._run) or 0 for d in (stage.warmup_steps, stage.unfreeze_every))
+            events.append(warmup + every * len(stage.turns))
         return 2 * max(events, default=0) or _OPEN_ENDED
 
 
+def controls_in_steps(decisions: Decisions) -> dict[str, Any]:
+    return {
+        key: in_steps(value, decisions.length) if isinstance(value, Duration) else value
+        for key, value in decisions.spec.controls.items()
+    }
+
+
 def recipe_lines(decisions: Decisions) -> Iterator[str]:
-    recipe, schedules = decisions.spec.recipe, defaultdict(list)
+    schedules = defaultdict(list)
     for group in decisions.groups:
-        schedules[decisions.timeline.describe(group.name)].append(group.name)
+        schedules[decisions.timeline.describe(group.name, decisions.length)].append(group.name)
     for words, names in schedules.items():
         if words:
             yield printable(f"schedule{'' if len(schedules) == 1 else f' of {some(names, 2)}'}: {words}")
-    unset = type(recipe)()
-    keys = [
-        key
-        for key in ("clip_grad_norm", "on_nonfinite", "monitor_every")
-        if getattr(recipe, key) != getattr(unset, key)
-    ]
-    if keys:
-        yield ", ".join(f"{key}: {getattr(recipe, key)}" for key in keys)
+    if controls := controls_in_steps(decisions):
+        yield ", ".join(f"{key}: {value}" for key, value in controls.items())
 
 
 def recipe_sections(decisions: Decisions) -> Iterator[Section]:

@@ -14,6 +14,7 @@ from optfactory._explain.rates import recipe_lines, recipe_sections
 from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
 from optfactory._plan.rows import spell_rows
 from optfactory._problems import count, printable
+from optfactory._spec.durations import RunLength, in_steps
 from optfactory._spec.spec import StageSpec
 
 _ALWAYS_SHOWN = ("lr", "weight_decay")
@@ -23,7 +24,7 @@ def sections(facts: Facts, with_params: bool = False) -> list[Section]:
     decisions = facts.decisions
     found = [_groups(facts), memory_section(facts.memory), *recipe_sections(decisions)]
     for stage in decisions.stages:
-        found.append(Section(_stage_title(stage.spec), lines=tuple(_totals(facts, stage))))
+        found.append(Section(_stage_title(stage.spec, decisions.length), lines=tuple(_totals(facts, stage))))
         found += map_sections(facts, stage.trainable)
     found.append(Section(lines=(LEGEND,)))
     if with_params:
@@ -101,16 +102,16 @@ def _params(facts: Facts) -> Section:
     return Section("Parameters", ("parameter", "group", "why"), tuple(rows), lines=rules)
 
 
-def _stage_title(stage: StageSpec) -> str:
+def _stage_title(stage: StageSpec, length: RunLength) -> str:
     if not stage.name:
         return "Model"
-    parts = [count(stage.steps, "step") if stage.steps else "open-ended"]
+    parts = [count(steps, "step") if (steps := in_steps(stage.steps, length)) else "open-ended"]
     if stage.warmup_steps:
-        parts.append(f"warm-up over {stage.warmup_steps:,}")
+        parts.append(f"warm-up over {in_steps(stage.warmup_steps, length):,}")
     if stage.lr_scale != 1:
         parts.append(f"rates x{stage.lr_scale:g}")
     if stage.unfreeze_every:
-        parts.append(f"a block joins every {stage.unfreeze_every:,}")
+        parts.append(f"a block joins every {in_steps(stage.unfreeze_every, length):,}")
     return f"Stage {printable(stage.name)}: {', '.join(parts)}"
 
 

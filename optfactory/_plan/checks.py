@@ -132,7 +132,7 @@ def check_one_rate(groups: Sequence[GroupDecision], problems: Problems) -> None:
     for algorithm in dict.fromkeys(group.settings.algorithm for group in groups):
         own = [group for group in groups if group.settings.algorithm is algorithm and group.options.get("lr")]
         others = [group for group in own if rate_of(group) != rate_of(own[0])]
-        if others and algorithm.needs_one_rate(own[0].settings.given, own[0].settings.extra):
+        if others and not own[0].settings.traits.takes_several_rates:
             problems.error(
                 others[0].place,
                 f"{algorithm.name} takes one rate for all its parameters, but {own[0].name} and "

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from optfactory._model.info import Inventory
-from optfactory._plan.timeline import Position, Timeline
 from optfactory._problems import Place
+from optfactory._spec.durations import RunLength
 from optfactory._spec.spec import Rule, Settings, Spec, StageSpec
+from optfactory._timeline.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,8 @@ class Decisions:
     """What each of `spec.rules` selects, whether or not it wins."""
     warnings: tuple[str, ...]
     timeline: Timeline
+    length: RunLength
 
     def trainable_at_start(self) -> Set[int]:
-        if not self.stages[0].spec.unfreeze_every:
-            return self.stages[0].trainable
-        names = self.timeline.trainable(Position(self.stages[0].spec.name, 0, ""))
-        return {at for at in self.stages[0].trainable if self.inventory.params[at].name in names}
+        frozen = self.timeline.at(self.timeline.start(), self.length).frozen
+        return {at for at in self.stages[0].trainable if self.inventory.params[at].name not in frozen}

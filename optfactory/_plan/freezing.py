@@ -164,7 +164,7 @@ def _check_transitions(
                 f"The model came with {count(came_frozen, 'tensor')} frozen, perhaps by an earlier build.",
                 "Only enable_grad unfreezes those.",
             )
-        elif stage.warmup_steps and after.trainable <= before.trainable:
+        elif stage.warmup_steps and after.trainable <= before.trainable and not before.spec.unfreeze_every:
             problems.warn(
                 stage.place.child("warmup_steps"), "this stage unfreezes nothing, so nothing warms up."
             )

@@ -16,7 +16,7 @@ def check_float16(
     for group in groups:
         settings, params = group.settings, inventory.params
         names = [params[at].name for at in group.members if at in trained and params[at].dtype == "float16"]
-        if names and (keys := settings.algorithm.second_moments(settings.given, settings.extra, "float16")):
+        if names and (keys := settings.traits.second_moments("float16")):
             fix = "Set state_dtype: float32" if "state_dtype" in settings.algorithm.arguments else ""
             problems.warn(
                 group.place,

@@ -13,10 +13,14 @@ from optfactory._plan.scaling import decide_scales
 from optfactory._plan.selection import ParamIndex
 from optfactory._plan.staging import decide_timeline
 from optfactory._problems import Problems
+from optfactory._spec.durations import RunLength
 from optfactory._spec.spec import Spec
+from optfactory._timeline.length_checks import LengthReader, checked_length
 
 
-def decide(spec: Spec, inventory: Inventory, problems: Problems) -> Decisions:
+def decide(
+    spec: Spec, inventory: Inventory, problems: Problems, read_length: LengthReader | None = RunLength
+) -> Decisions:
     """Raises one `ConfigError` for the problems it finds and those that parsing recorded."""
     inventory = with_real_blocks(inventory) if spec.depth == "blocks" else inventory
     param_index = ParamIndex(inventory, problems, spec.depth)
@@ -48,7 +52,8 @@ def decide(spec: Spec, inventory: Inventory, problems: Problems) -> Decisions:
     hazards.check_gaps(spec, inventory, problems)
     hazards.check_adapter_file(spec, inventory, trained, problems)
     timeline = decide_timeline(spec, inventory, groups, stages, by_row, problems)
+    length = checked_length(timeline, spec.controls, read_length, problems)
     problems.raise_errors()
     matches = tuple(claim.matched for claim in claims)
     warnings = tuple(dict.fromkeys(problems.warnings))
-    return Decisions(spec, inventory, groups, constructors, stages, matches, warnings, timeline)
+    return Decisions(spec, inventory, groups, constructors, stages, matches, warnings, timeline, length)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from optfactory._plan.timeline import RowRun
+from optfactory._timeline.timeline import RowRun
 
 
 def every_row(length: int) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from optfactory._problems import ConfigError, Place
 from optfactory._source.nodes import Node
@@ -12,8 +12,20 @@ from optfactory._spec.values import ValueType
 
 Options = Mapping[str, Any]
 Decay = Literal["decoupled", "scaled", "gradient"]
-"""What `weight_decay` means: the share of a weight lost in a step at the initial rate (`decoupled`),
-that share divided by `lr` (`scaled`), or the factor of the weight added to its gradient."""
+"""What each step does with `weight_decay`. It multiplies a weight by `1 - weight_decay * lr / initial_lr`
+(`decoupled`) or by `1 - weight_decay * lr` (`scaled`), or adds `weight_decay * weight` to the `gradient`."""
+
+
+class Traits(Protocol):
+    """What planning asks about a class under one group's options. `_algorithms.traits` has the answers."""
+
+    @property
+    def decay(self) -> Decay | None: ...
+
+    @property
+    def takes_several_rates(self) -> bool: ...
+
+    def second_moments(self, dtype: str) -> list[str]: ...
 
 
 @dataclass(frozen=True)
@@ -43,14 +55,10 @@ class Algorithm:
     trial: Callable[[Options, Options, int], frozenset[str]]
     """Tries the optimizer with these arguments and a group's extra keys, on a tensor of so many dimensions.
     Returns the keys that its groups carry, or raises `ValueError` with the optimizer's own complaint."""
-    decay: Callable[[Options], Decay | None]
-    """What decay means under these options; None where that is unknown."""
+    traits: Callable[[Options, Options], Traits]
+    """For these arguments and a group's extra keys."""
     ignores: frozenset[str] = frozenset()
     """Arguments that it lacks, but that published configs give it."""
-    needs_one_rate: Callable[[Options, Options], bool] = lambda options, extra: False
-    """Whether it refuses to step groups whose rates differ."""
-    second_moments: Callable[[Options, Options, str], list[str]] = lambda options, extra, dtype: []
-    """The keys under which it keeps squared gradients in a dtype, beside weights of that dtype."""
     takes_any_argument: bool = False
     trains: bool = True
     needs_closure: bool = False

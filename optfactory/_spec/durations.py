@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from optfactory._problems import Place, quoted
@@ -30,21 +31,34 @@ class RunLength(NamedTuple):
     steps_per_epoch: int | None = None
 
 
-class Duration(NamedTuple):
-    amount: float
-    unit: str
-    text: str
-    place: Place
+@dataclass(frozen=True)
+class Duration:
+    """A length of time as the config has it. It becomes steps only when the run's length is given."""
 
-    def in_steps(self, run: RunLength) -> int:
-        """Rounded to the nearest step, but never from something to nothing."""
-        if self.unit == "steps":
-            return int(self.amount)
-        key = "steps_per_epoch" if self.unit == "epochs" else "total_steps"
-        if (size := getattr(run, key)) is None:
+    amount: float
+    unit: str = "steps"
+    text: str = field(default="", compare=False)
+    place: Place = field(default=Place(), compare=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.amount)
+
+    def check(self, length: RunLength) -> None:
+        """Raise `ConfigError` unless `length` has what this is measured in."""
+        if in_steps(self, length) is None:
+            key = "steps_per_epoch" if self.unit == "epochs" else "total_steps"
             raise self.place.error(f"{quoted(self.text)} needs {key}.", how_to_give(key))
-        steps = self.amount * size / (100 if self.unit == "percent" else 1)
-        return max(math.floor(steps + 0.5), math.ceil(min(steps, 1)))
+
+
+def in_steps(duration: Duration | None, length: RunLength) -> int | None:
+    """Round to the nearest step, but never down to 0. None without a duration, or where `length` cannot tell."""
+    if duration is None or duration.unit == "steps":
+        return None if duration is None else int(duration.amount)
+    size = length.steps_per_epoch if duration.unit == "epochs" else length.total_steps
+    if size is None:
+        return None
+    steps = duration.amount * size / (100 if duration.unit == "percent" else 1)
+    return max(math.floor(steps + 0.5), math.ceil(min(steps, 1)))
 
 
 def how_to_give(key: str) -> str:

@@ -9,7 +9,7 @@ from optfactory._source.layering import KnownKeys
 from optfactory._source.nodes import Node
 from optfactory._spec import values
 from optfactory._spec.algorithm import Catalog
-from optfactory._spec.durations import duration
+from optfactory._spec.durations import Duration, duration
 from optfactory._spec.scales import BLOCK_PATTERN, LAYER_DECAY, LR_SCALE
 from optfactory._spec.schedules import SCHEDULE
 from optfactory._spec.selectors import MODULE_SELECTORS, SELECTOR_KEYS, SELECTORS, regex_text
@@ -47,22 +47,19 @@ def _read_stage_scale(node: Node) -> float:
     return scale
 
 
-_NOT_EXTRA = {
-    **dict.fromkeys(("lr", "weight_decay", "name", "optimizer"), "Set it in the rule itself."),
-    **dict.fromkeys(
-        (
-            "params",
-            "param_names",
-            "has_state",
-            "stage",
-            "stage_step",
-            "previous_stage",
-            "run_step",
-            "run_schedule",
-        ),
-        "optfactory fills it in.",
-    ),
-}
+def _read_total_steps(node: Node) -> Duration:
+    total = duration(1).read(node)
+    if total.unit not in ("steps", "epochs"):
+        raise node.place.error("the run cannot be a share of itself.", "Give steps or epochs.")
+    return total
+
+
+def _read_nonfinite(node: Node) -> str | None:
+    policy: str = _NONFINITE.read(node)
+    return None if policy == "ignore" else policy
+
+
+_NONFINITE = values.choice(["ignore", "error", "skip"])
 _POLICY = values.choice(["error", "warn", "ignore"])
 
 FREEZING_KEYS: dict[str, ValueType[Any]] = {
@@ -72,17 +69,37 @@ FREEZING_KEYS: dict[str, ValueType[Any]] = {
     "frozen_modules": MODULE_SELECTORS.described("Freeze by module path."),
 }
 
-RECIPE_KEYS: dict[str, ValueType[Any]] = {
-    "total_steps": values.optional(duration(1)).described("The length of the run, for schedules and shares."),
-    "steps_per_epoch": values.optional(values.number(1, whole=True)).described("For durations in epochs."),
-    "schedule": SCHEDULE.described("Multiplies each group's rate over the run."),
+CONTROL_KEYS: dict[str, ValueType[Any]] = {
     "clip_grad_norm": values.optional(ValueType(_read_limit, values.number(0).schema)).described(
         "The most that the norm of all gradients together may be."
     ),
-    "on_nonfinite": values.choice(["ignore", "error", "skip"]).described(
+    "on_nonfinite": ValueType(_read_nonfinite, _NONFINITE.schema).described(
         "When a gradient is NaN or infinite. Default: ignore."
     ),
     "monitor_every": values.optional(duration(1)).described("How often step_stats is measured."),
+}
+"""A value other than None switches on the control in `_controls/KEY.py`. Controls run in this order."""
+
+RECIPE_KEYS: dict[str, ValueType[Any]] = {
+    "total_steps": values.optional(ValueType(_read_total_steps, duration(1).schema)).described(
+        "The length of the run, for schedules and shares."
+    ),
+    "steps_per_epoch": values.optional(values.number(1, whole=True)).described("For durations in epochs."),
+    "schedule": SCHEDULE.described("Multiplies each group's rate over the run."),
+    **CONTROL_KEYS,
+}
+
+STAGE_POSITION_KEYS = ("stage", "stage_step", "previous_stage")
+COUNT_KEYS = ("run_step", "skipped_steps", "skipped_in_a_row")
+CONTROL_STATE_KEYS = {key: f"{key}_state" for key in CONTROL_KEYS}
+RESERVED_GROUP_KEYS = frozenset(
+    ("params", "param_names", "name", "optimizer", "has_state", "run_schedule")
+).union(STAGE_POSITION_KEYS, COUNT_KEYS, CONTROL_STATE_KEYS.values())
+"""The keys that optfactory writes into parameter groups, and so into checkpoints."""
+
+_NOT_EXTRA = {
+    **dict.fromkeys(RESERVED_GROUP_KEYS, "optfactory fills it in."),
+    **dict.fromkeys(("lr", "weight_decay", "name", "optimizer"), "Set it in the rule itself."),
 }
 
 MODEL_KEYS: dict[str, ValueType[Any]] = {

@@ -13,6 +13,7 @@ from optfactory._spec import values
 from optfactory._spec.algorithm import Algorithm, Catalog
 from optfactory._spec.keys import (
     BLOCK_KEYS,
+    CONTROL_KEYS,
     FREEZING_KEYS,
     MODEL_KEYS,
     RECIPE_KEYS,
@@ -24,15 +25,12 @@ from optfactory._spec.keys import (
 from optfactory._spec.selectors import SELECTOR_KEYS, Selector, selector_from
 from optfactory._spec.settings import own_keys, read_extra, read_rule_settings, read_top_settings
 from optfactory._spec.spec import Freezing, Rule, Settings, Spec, StageSpec
-from optfactory._spec.timing import LengthSource, Timing
 from optfactory._spec.values import ValueType
 
 DEFAULT_GROUP = "default"
 
 
-def parse_block(
-    block: Node, catalog: Catalog, problems: Problems, source: LengthSource | None = None
-) -> Spec:
+def parse_block(block: Node, catalog: Catalog, problems: Problems) -> Spec:
     entries = _set_entries(block.read())
     fields = _read_fields(entries, _without(BLOCK_KEYS, {*FREEZING_KEYS, *YIELDING_KEYS}), problems)
     algorithm = top = None
@@ -48,20 +46,21 @@ def parse_block(
         problems.error(entries["scope"].place, "the scope is empty, so the optimizer would own nothing.")
     for selector in (selector for selector in fields.get("scope", ()) if selector.has_rows):
         problems.error(selector.place, "a scope holds whole parameters.", "Choose rows with train_only.")
-    timing = Timing(_read_fields(entries, _left_to_us(RECIPE_KEYS, algorithm), problems), source, problems)
+    fields |= _read_fields(entries, _left_to_us(RECIPE_KEYS, algorithm), problems)
+    controls = {key: value for key in CONTROL_KEYS if (value := fields.pop(key, None)) is not None}
 
     rules = []
     for node in fields.pop("param_groups", ()):
         with problems.collecting():
-            rules.append(_parse_rule(node, algorithm, top, timing, catalog, problems))
+            rules.append(_parse_rule(node, algorithm, top, catalog, problems))
     stages: list[StageSpec] = []
     for index, node in enumerate(fields.pop("stages", ())):
         with problems.collecting():
-            stages.append(_parse_stage(node, index, stages, timing, problems))
+            stages.append(_parse_stage(node, index, problems))
     _check_names(rules, {DEFAULT_GROUP: "the group of all other parameters"}, problems)
     _check_names(stages, {}, problems)
 
-    rest: dict[str, Any] = _without(fields, {"name"}) | {"recipe": timing.recipe()}
+    rest: dict[str, Any] = _without(fields, {"name"}) | {"controls": controls}
     return Spec(block.place, top, _freezing(entries, problems), tuple(rules), tuple(stages), **rest)
 
 
@@ -86,12 +85,7 @@ def _first_extra(algorithm: Algorithm, rules: Sequence[Node]) -> dict[str, Any]:
 
 
 def _parse_rule(
-    node: Node,
-    algorithm: Algorithm | None,
-    top: Settings | None,
-    timing: Timing,
-    catalog: Catalog,
-    problems: Problems,
+    node: Node, algorithm: Algorithm | None, top: Settings | None, catalog: Catalog, problems: Problems
 ) -> Rule:
     entries = _set_entries(values.entries_of(node, "{param_str_match: norm, weight_decay: 0}"))
     name = _read_fields(entries, {"optimizer": RULE_SETTINGS["optimizer"]}, problems).get("optimizer")
@@ -101,7 +95,6 @@ def _parse_rule(
         if algorithm:
             settings = read_rule_settings(algorithm, entries, node.place, top, problems)
     fields = _read_fields(entries, _without(_left_to_us(RULE_SETTINGS, algorithm), {"optimizer"}), problems)
-    fields["schedule"] = timing.schedule_of_run(fields.get("schedule"))
     selector_keys = _left_to_us(SELECTOR_KEYS, algorithm)
     selector = selector_from({key: item for key, item in entries.items() if key in selector_keys}, node.place)
     if selector.has_rows:
@@ -123,17 +116,13 @@ def _parse_rule(
     return Rule(node.place, selector, settings, **fields)
 
 
-def _parse_stage(
-    node: Node, index: int, earlier: Sequence[StageSpec], timing: Timing, problems: Problems
-) -> StageSpec:
+def _parse_stage(node: Node, index: int, problems: Problems) -> StageSpec:
     entries = _set_entries(values.entries_of(node, "{name: align, steps: 1000, train_only: projector}"))
     fields = _read_fields(entries, _without(STAGE_KEYS, FREEZING_KEYS), problems)
     for key, item in _without(entries, STAGE_KEYS).items():
         with problems.collecting():
             raise values.unknown_key(key, item, STAGE_KEYS, "a key of a stage")
-    fields = (
-        {"name": f"stage_{index}"} | fields | timing.of_stage(fields, node.place, [s.steps for s in earlier])
-    )
+    fields.setdefault("name", f"stage_{index}")
     return StageSpec(node.place, freezing=_freezing(entries, problems), **fields)
 
 

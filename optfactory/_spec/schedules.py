@@ -4,105 +4,93 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
-from optfactory._problems import Place, Problems
+from optfactory._problems import Place
 from optfactory._source.nodes import Node
 from optfactory._spec import values
-from optfactory._spec.durations import RunLength, duration, how_to_give
+from optfactory._spec.durations import Duration, RunLength, duration, in_steps
 from optfactory._spec.values import ValueType
 
 SHAPES = ("constant", "linear", "cosine", "wsd", "inverse_sqrt", "step")
-_NEED_LENGTH = ("linear", "cosine", "wsd")
+_NEED_SPAN = ("linear", "cosine", "wsd")
 _ONLY_FOR = {"decay": "wsd", "milestones": "step", "gamma": "step"}
 
 
-class Schedule(NamedTuple):
-    """All its durations are in steps."""
+@dataclass(frozen=True)
+class Schedule:
+    """In its methods, `span` is the number of steps that it covers: those of the run, or of a stage."""
 
     name: str
-    warmup: int = 0
+    warmup: Duration | None = None
     floor: float = 0.0
-    decay: int | None = None
-    """None for a tenth of the length."""
-    milestones: tuple[int, ...] = ()
+    decay: Duration | None = None
+    """None for a tenth of the span."""
+    milestones: tuple[Duration, ...] = ()
     gamma: float = 0.1
+    place: Place = field(default=Place(), compare=False)
 
     @property
-    def needs_length(self) -> bool:
-        return self.name in _NEED_LENGTH
+    def needs_span(self) -> bool:
+        return self.name in _NEED_SPAN
 
-    def factor(self, taken: int, length: int | None) -> float:
-        """For the step that follows `taken` others."""
-        if taken < self.warmup:
-            return (taken + 1) / self.warmup
-        return self.floor + (1 - self.floor) * self._shape(taken, length or 0)
+    @property
+    def durations(self) -> list[Duration]:
+        return [duration for duration in (self.warmup, self.decay, *self.milestones) if duration is not None]
 
-    def _shape(self, taken: int, length: int) -> float:
-        progress = min(1.0, (taken - self.warmup) / (length - self.warmup)) if length > self.warmup else 1.0
+    def factor(self, taken: int, span: int | None, length: RunLength) -> float:
+        """The factor of the learning rate after `taken` steps. It is 1 while a span that it needs is unknown."""
+        if span is None and self.needs_span:
+            return 1.0
+        warmup = in_steps(self.warmup, length) or 0
+        if taken < warmup:
+            return (taken + 1) / warmup
+        return self.floor + (1 - self.floor) * self._shape(taken, warmup, span or 0, length)
+
+    def _shape(self, taken: int, warmup: int, span: int, length: RunLength) -> float:
+        done = min(1.0, (taken - warmup) / (span - warmup)) if span > warmup else 1.0
         match self.name:
             case "linear":
-                return 1 - progress
+                return 1 - done
             case "cosine":
-                return (1 + math.cos(math.pi * progress)) / 2
+                return (1 + math.cos(math.pi * done)) / 2
             case "wsd":
-                return min(1.0, max(0.0, (length - taken) / (self.decay or max(length // 10, 1))))
+                return min(
+                    1.0, max(0.0, (span - taken) / (in_steps(self.decay, length) or max(span // 10, 1)))
+                )
             case "inverse_sqrt":
-                return math.sqrt(max(self.warmup, 1) / (taken + 1))
+                return math.sqrt(max(warmup, 1) / (taken + 1))
             case "step":
-                return self.gamma ** bisect_right(self.milestones, taken)
+                return self.gamma ** bisect_right(self.milestones_in_steps(length), taken)
         return 1.0
 
-    def settings(self) -> dict[str, Any]:
-        """The fields that its shape uses."""
-        return {
-            key: value for key, value in self._asdict().items() if _ONLY_FOR.get(key, self.name) == self.name
-        }
+    def milestones_in_steps(self, length: RunLength) -> tuple[int, ...]:
+        steps = (in_steps(milestone, length) for milestone in self.milestones)
+        return tuple(sorted(step for step in steps if step is not None))
 
-    def describe(self, length: int | None) -> str:
-        words = [f"{self.name} over {length:,} steps" if length and self.needs_length else self.name]
-        for key, value in self.settings().items():
+    def settings(self, length: RunLength) -> dict[str, Any]:
+        """The keys that its shape uses, with durations in steps."""
+        settings = {
+            "name": self.name,
+            "warmup": in_steps(self.warmup, length) or 0,
+            "floor": self.floor,
+            "decay": in_steps(self.decay, length),
+            "milestones": self.milestones_in_steps(length),
+            "gamma": self.gamma,
+        }
+        return {key: value for key, value in settings.items() if _ONLY_FOR.get(key, self.name) == self.name}
+
+    def describe(self, span: int | None, length: RunLength) -> str:
+        """Checkpoints hold this text, and a resume warns if it differs."""
+        words = [f"{self.name} over {span:,} steps" if span and self.needs_span else self.name]
+        for key, value in self.settings(length).items():
             if key != "name" and value:
                 words.append(f"{key} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
         return ", ".join(words)
 
 
-class WrittenSchedule(NamedTuple):
-    """A schedule as the config has it, before the length of the run is applied."""
-
-    place: Place
-    fields: dict[str, Any]
-
-    def resolved(self, run: RunLength, length: int | None, spans: str, problems: Problems) -> Schedule:
-        """`length` is that of what it `spans`: the run, or a stage."""
-        fields = dict(self.fields)
-        for key in fields.keys() & {"warmup", "decay"}:
-            fields[key] = self.fields[key].in_steps(run)
-            if length is not None and fields[key] > length:
-                raise self.fields[key].place.error(
-                    f"{key} takes {fields[key]:,} steps, and {spans} has only {length:,}.",
-                    "Shorten it, or give a share such as 5%.",
-                )
-        fields["milestones"] = tuple(
-            sorted(milestone.in_steps(run) for milestone in fields.get("milestones", ()))
-        )
-        schedule = Schedule(**fields)
-        if schedule.needs_length and length is None and run.total_steps is None:
-            raise self.place.error(
-                f"{schedule.name} needs total_steps, to know where it ends.", how_to_give("total_steps")
-            )
-        if length is not None and schedule.warmup + (schedule.decay or 0) > length:
-            problems.warn(
-                self.place, "the decay starts before the warm-up ends, so the rate drops at that point."
-            )
-        if length is not None and max(schedule.milestones, default=0) >= length:
-            problems.warn(
-                self.place.child("milestones"), f"{spans} ends at step {length:,}, before the last milestone."
-            )
-        return schedule
-
-
-def _read_schedule(node: Node) -> WrittenSchedule:
+def _read_schedule(node: Node) -> Schedule:
     fields = _FIELDS.read(node) if isinstance(node.read(), dict) else {"name": _NAME.read(node)}
     for key in [key for key in fields if _ONLY_FOR.get(key, fields["name"]) != fields["name"]]:
         raise node.read()[key].place.error(
@@ -112,7 +100,7 @@ def _read_schedule(node: Node) -> WrittenSchedule:
         raise node.place.error(
             "the step schedule needs milestones.", "Write {name: step, milestones: [60%, 90%]}."
         )
-    return WrittenSchedule(node.place, fields)
+    return Schedule(**fields, place=node.place)
 
 
 def _read_floor(node: Node) -> float:

@@ -113,7 +113,7 @@ def _inherited(
     inherited = {key: value for key, value in inherited.items() if value is not None}
     if "weight_decay" not in inherited or _is_given("weight_decay", entries):
         return inherited
-    meaning = algorithm.decay(algorithm.defaults | inherited | dict(given))
+    meaning = algorithm.traits(inherited | dict(given), {}).decay
     if meaning is not None and meaning == top.decay:
         return inherited
     if "weight_decay" not in top.given:

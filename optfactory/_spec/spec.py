@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from optfactory._problems import Place, Policy
-from optfactory._spec.algorithm import Algorithm, Decay
+from optfactory._spec.algorithm import Algorithm, Decay, Traits
+from optfactory._spec.durations import Duration
 from optfactory._spec.scales import BlockPattern, LayerDecay
 from optfactory._spec.schedules import Schedule
 from optfactory._spec.selectors import Selector
@@ -32,8 +33,12 @@ class Settings:
         return self.algorithm.defaults | dict(self.given) | dict(self.extra)
 
     @property
+    def traits(self) -> Traits:
+        return self.algorithm.traits(self.given, self.extra)
+
+    @property
     def decay(self) -> Decay | None:
-        return self.algorithm.decay(self.options)
+        return self.traits.decay
 
 
 @dataclass(frozen=True)
@@ -62,22 +67,11 @@ class StageSpec:
     place: Place
     name: str
     freezing: Freezing
-    steps: int | None = None
-    warmup_steps: int = 0
+    steps: Duration | None = None
+    warmup_steps: Duration | None = None
     lr_scale: float = 1.0
     schedule: Schedule | None = None
-    unfreeze_every: int | None = None
-
-
-class Recipe(NamedTuple):
-    """What the block does to every step, with its durations in steps."""
-
-    total_steps: int | None = None
-    steps_per_epoch: int | None = None
-    schedule: Schedule | None = None
-    clip_grad_norm: float | None = None
-    on_nonfinite: Literal["ignore", "error", "skip"] = "ignore"
-    monitor_every: int | None = None
+    unfreeze_every: Duration | None = None
 
 
 @dataclass(frozen=True)
@@ -97,4 +91,8 @@ class Spec:
     depth: Literal["blocks", "stacks"] | None = None
     freeze_norm_stats: bool | None = None
     scope: tuple[Selector, ...] = ()
-    recipe: Recipe = field(default_factory=Recipe)
+    total_steps: Duration | None = None
+    steps_per_epoch: int | None = None
+    schedule: Schedule | None = None
+    controls: Mapping[str, Any] = field(default_factory=dict)
+    """The value of each of `CONTROL_KEYS` that is switched on."""

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from optfactory._api import Config, block_of, plan_block
-from optfactory._explain.plan import Plan
-from optfactory._problems import ConfigError, Place, Problems, some
-from optfactory.integrations._common import UNKNOWN_YET
+from optfactory.integrations._adapter import Config, ConfigError, Place, Plan, Runtime, plan, some
 
 _FLAT = "_flat_param"
 _PLACE = Place("use_orig_params")
@@ -16,8 +13,7 @@ _ADVICE = "Set use_orig_params: true in the FSDP config, or use FSDP2."
 
 
 def plan_without_length(model: nn.Module, cfg: Config) -> Plan:
-    problems = Problems()
-    return plan_block(model, block_of(cfg, None, None, problems), problems, UNKNOWN_YET)
+    return plan(model, cfg, Runtime(read_length=None))
 
 
 def check_flat_parameters(meant: Plan, wrapped: nn.Module, cfg: Config) -> None:
@@ -43,7 +39,9 @@ def check_flat_parameters(meant: Plan, wrapped: nn.Module, cfg: Config) -> None:
         raise _PLACE.error(f"{_CAUSE}, so {some(wrong)} would not get the config's settings.", _ADVICE)
 
 
-def _treatments(plan: Plan) -> dict[str, object]:
+def _treatments(planned: Plan) -> dict[str, object]:
     """For each parameter, its algorithm and options, or None if it is frozen."""
-    settings = {name: (group.optimizer, group.options) for group in plan.groups for name in group.param_names}
-    return {**settings, **dict.fromkeys(plan.frozen)}
+    settings = {
+        name: (group.optimizer, group.options) for group in planned.groups for name in group.param_names
+    }
+    return {**settings, **dict.fromkeys(planned.frozen)}

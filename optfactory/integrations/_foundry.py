@@ -6,8 +6,7 @@ llm-foundry has no hook for building the optimizer. But its script makes the alg
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
@@ -18,10 +17,7 @@ from llmfoundry.utils import builders
 from torch import nn
 from torch.optim import Optimizer
 
-from optfactory._algorithms.registry import borrowed_names, list_optimizers
-from optfactory._api import block_of
-from optfactory._problems import Place, Problems, some
-from optfactory.integrations._common import is_ours
+from optfactory.integrations._adapter import Place, borrowed_names, callers, is_ours, list_optimizers, some
 from optfactory.integrations.composer import StagedTraining, _build_without_length
 
 _PLACE = Place("algorithms.optfactory")
@@ -39,7 +35,7 @@ class OptfactoryBuilder(StagedTraining):
             )
         super().__init__()
         # Many users run a copy of the script, so it is known by what it imports and not by its name.
-        scripts = [frame for frame in _callers() if _imports_builder(frame.f_globals)]
+        scripts = [frame for frame in callers() if _imports_builder(frame.f_globals)]
         if scripts:
             outermost = [frame for frame in scripts if frame.f_globals is scripts[0].f_globals][-1]
             outermost.f_globals[_BUILDER] = _StandIn(outermost)
@@ -66,7 +62,7 @@ class _StandIn:
 
     def __call__(self, model: nn.Module, name: str, optimizer_config: Mapping[str, Any]) -> Optimizer:
         self._script.f_globals[_BUILDER] = builders.build_optimizer
-        if self._script not in _callers():  # That run failed early, and this one has not asked for us.
+        if self._script not in callers():  # That run failed early, and this one has not asked for us.
             return builders.build_optimizer(model, name, optimizer_config)  # type: ignore[no-any-return]
         return _build(model, name, optimizer_config)
 
@@ -79,18 +75,10 @@ def _build(model: nn.Module, name: str, optimizer_config: Mapping[str, Any]) -> 
         for key, cls in registry.optimizers.get_all().items()
         if key not in ours or not cls.__module__.startswith(("llmfoundry.optim.", "composer.optim."))
     }
-    problems = Problems()
-    block = block_of(name, optimizer_config, None, problems)
-    return _build_without_length(model, block, problems, lambda: borrowed_names(theirs))
+    with borrowed_names(theirs):
+        return _build_without_length(model, optimizer_config or {}, name)
 
 
 def _imports_builder(names: Mapping[str, Any]) -> bool:
     found = names.get(_BUILDER)
     return names is not vars(builders) and (found is builders.build_optimizer or isinstance(found, _StandIn))
-
-
-def _callers() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from weakref import WeakKeyDictionary
+from contextlib import ExitStack
+from functools import partial
+from weakref import WeakSet
 
 from composer.algorithms import GradientClipping
 from composer.core import Algorithm, Event, State, TimeUnit
@@ -16,52 +16,42 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from optfactory._algorithms.catalog import find_algorithm
-from optfactory._api import Config, block_of, build_block
-from optfactory._checkpoint.planner import ForeignLoadPlanner
-from optfactory._plan.planner import decide
-from optfactory._plan.timeline import Timeline
-from optfactory._problems import Place, Problems, warn
-from optfactory._source.nodes import Node
-from optfactory._spec.durations import RunLength
-from optfactory._spec.parse import parse_block
-from optfactory._spec.timing import LengthSource
-from optfactory._step.api import all_stages_trainable
-from optfactory._step.driver import driven
-from optfactory._step.run import Run
-from optfactory.integrations._common import UNKNOWN_YET, NewStats, check_in_step, switches_parameters
+from optfactory.integrations._adapter import (
+    Capability,
+    Config,
+    NewStats,
+    Obstacle,
+    OptimizerView,
+    RunLength,
+    Runtime,
+    all_stages_trainable,
+    build,
+    foreign_load_planner,
+    warn,
+)
 
 __all__ = ["StagedTraining", "configure_optimizer"]
 
-_timeline_for: WeakKeyDictionary[Run, Callable[[RunLength], Timeline]] = WeakKeyDictionary()
+_BEFORE_FIT = Runtime(
+    read_length=None,
+    not_ready="This optimizer waits for the length of the run. Give Composer's Trainer algorithms=[StagedTraining()].",
+)
+_SECOND_CLIP = Obstacle(
+    "Composer has the gradient_clipping algorithm too, so the gradients would be clipped twice.",
+    "Remove one of them.",
+)
+_take_the_trainers_length: WeakSet[Optimizer] = WeakSet()
 
 
 def configure_optimizer(model: nn.Module, cfg: Config) -> Optimizer:
     """`build_optimizer` for a `Trainer` with `StagedTraining`, which gives it the run's length when `fit` starts."""
-    problems = Problems()
-    return _build_without_length(model, block_of(cfg, None, None, problems), problems, nullcontext)
+    return _build_without_length(model, cfg)
 
 
-def _build_without_length(
-    model: nn.Module, block: Node, problems: Problems, reading: Callable[[], AbstractContextManager[object]]
-) -> Optimizer:
-    """Composer takes the optimizer before it knows the length. The block is read inside `reading`, each time."""
-    with reading():
-        optimizer, first = build_block(model, block, problems, UNKNOWN_YET)
-    inventory, said = first.inventory, set(first.warnings)
-
-    def timeline_for(length: RunLength) -> Timeline:
-        problems = Problems()
-        with reading():
-            spec = parse_block(block, find_algorithm, problems, LengthSource(lambda: length, is_trainer=True))
-            decisions = decide(spec, inventory, problems)
-        for warning in (warning for warning in decisions.warnings if warning not in said):
-            said.add(warning)
-            warn(warning)
-        return decisions.timeline
-
-    run = driven(optimizer)[1].run
-    run.awaits_length, _timeline_for[run] = True, timeline_for
+def _build_without_length(model: nn.Module, cfg: Config, name: str | None = None) -> Optimizer:
+    """Composer takes the optimizer before it knows the length."""
+    optimizer = build(model, cfg, _BEFORE_FIT, name)
+    _take_the_trainers_length.add(optimizer)
     return optimizer
 
 
@@ -73,7 +63,7 @@ class StagedTraining(Algorithm):  # type: ignore[misc, unused-ignore]  # Compose
 
     def __init__(self) -> None:
         self._until_fit = ExitStack()
-        self._has_resting_parameters = False
+        self._switches_parameters = False
         self._stats: NewStats | None = None
 
     def __repr__(self) -> str:
@@ -81,7 +71,7 @@ class StagedTraining(Algorithm):  # type: ignore[misc, unused-ignore]  # Compose
 
     @property
     def find_unused_parameters(self) -> bool:
-        return self._has_resting_parameters
+        return self._switches_parameters
 
     def match(self, event: Event, state: State) -> bool:
         if event == Event.BATCH_END:  # Composer logs a trace of each match.
@@ -101,28 +91,24 @@ class StagedTraining(Algorithm):  # type: ignore[misc, unused-ignore]  # Compose
 
     def _before_wrapping(self, state: State, optimizer: Optimizer) -> None:
         """Composer wraps the model and loads a checkpoint with the parameters of all stages in view."""
-        clips = any(isinstance(algorithm, GradientClipping) for algorithm in state.algorithms)
-        if clips and driven(optimizer)[1].run.timeline.recipe.clip_grad_norm:
-            raise Place("clip_grad_norm").error(
-                "Composer has the gradient_clipping algorithm too, so the gradients would be clipped twice.",
-                "Remove one of them.",
-            )
+        view = OptimizerView(optimizer)
+        if any(isinstance(algorithm, GradientClipping) for algorithm in state.algorithms):
+            view.check_conflicts({Capability.NO_OTHER_CLIPPING: _SECOND_CLIP})
         # FSDP2's config takes no planner, and llm-foundry never saved under it.
         if isinstance(state.fsdp_config, FSDPConfig) and state.fsdp_config.load_planner is None:
-            state.fsdp_config.load_planner = ForeignLoadPlanner()
-        self._has_resting_parameters = switches_parameters(optimizer)
+            state.fsdp_config.load_planner = foreign_load_planner()
+        self._switches_parameters = view.switches_parameters
         self._until_fit.close()
         self._until_fit.enter_context(all_stages_trainable(optimizer))
 
     def _start_fit(self, state: State, optimizer: Optimizer) -> None:
         self._until_fit.close()
-        run = driven(optimizer)[1].run
-        if run in _timeline_for:
-            run.take_timeline(optimizer, _timeline_for[run](_length(state)))
+        view = OptimizerView(optimizer)
+        if optimizer in _take_the_trainers_length:
+            view.restate(Runtime(partial(_length, state)))
         _drop_schedulers(state, optimizer)
-        check_in_step(optimizer, int(state.timestamp.batch))
-        recipe = run.timeline.recipe
-        self._stats = NewStats(optimizer) if recipe.monitor_every or recipe.on_nonfinite == "skip" else None
+        view.check_step_count(int(state.timestamp.batch))
+        self._stats = NewStats(optimizer) if view.has_stats else None
 
 
 def _length(state: State) -> RunLength:
@@ -138,8 +124,8 @@ def _length(state: State) -> RunLength:
 
 def _drop_schedulers(state: State, optimizer: Optimizer) -> None:
     """llm-foundry insists on a scheduler, so this is no error."""
-    run = driven(optimizer)[1].run
-    if not (run.is_scheduled and state.schedulers):
+    view = OptimizerView(optimizer)
+    if not (view.applies("schedule") and state.schedulers):
         return
     if not all(map(_is_constant, state.schedulers)):
         warn(
@@ -147,7 +133,7 @@ def _drop_schedulers(state: State, optimizer: Optimizer) -> None:
             "llm-foundry write `scheduler: {name: optfactory}`."
         )
     state.schedulers = []
-    run.apply_stage(optimizer)  # A scheduler sets the rates when it is made.
+    view.restore_rates()
 
 
 def _is_constant(compiled: LRScheduler) -> bool:

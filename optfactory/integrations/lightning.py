@@ -12,22 +12,18 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from optfactory._api import Config
-from optfactory._plan.timeline import Timeline
-from optfactory._problems import Place
-from optfactory._spec.durations import RunLength
-from optfactory._spec.timing import LengthSource
-from optfactory._step.api import all_stages_trainable
-from optfactory._step.driver import driven
-from optfactory._torch_private import ddp_detach
-from optfactory.integrations._common import (
-    UNKNOWN_YET,
+from optfactory.integrations._adapter import (
+    Capability,
+    Config,
     NewStats,
+    Obstacle,
+    OptimizerView,
+    RunLength,
+    Runtime,
+    all_stages_trainable,
     build_afresh,
-    check_in_step,
-    switches_parameters,
+    ddp_detach,
 )
-from optfactory.optim._groups import entries
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule
@@ -45,20 +41,19 @@ def configure_optimizer(module: LightningModule, cfg: Config) -> Optimizer:
     """
     before = [param.requires_grad for param in module.parameters()]
     trainer: Any = module._trainer
-    # A fast_dev_run has overwritten the real length, and must not fail for being shorter than a warm-up.
-    is_trial = trainer and trainer.fast_dev_run
-    length = UNKNOWN_YET if is_trial else LengthSource(partial(_length, module), is_trainer=True)
-    optimizer = build_afresh(module, cfg, length, partial(_refuse_second_clip, module))
+    optimizer = build_afresh(module, cfg, _runtime(module))
+    view = OptimizerView(optimizer)
     if trainer and not trainer.ckpt_path and not trainer.state.finished:
-        check_in_step(optimizer, trainer.global_step)
-    optimizers = [*_of_other_scopes(module, optimizer), optimizer]
+        view.check_step_count(trainer.global_step)
+    # Those of the module's earlier optimizers that this one does not replace, such as a GAN's first.
+    earlier = filter(None, (ref() for ref in _built.get(module, ())))
+    optimizers = [*filter(view.is_apart_from, earlier), optimizer]
     _built[module] = list(map(weakref.ref, optimizers))
-    recipe = driven(optimizer)[1].run.timeline.recipe
-    if recipe.monitor_every or recipe.on_nonfinite == "skip":
+    if view.has_stats:
         optimizer.register_step_post_hook(partial(_log, weakref.ref(module), NewStats(optimizer)))
     strategy = trainer and trainer.strategy
     if strategy and isinstance(strategy.model, DistributedDataParallel):
-        if is_staged := any(map(switches_parameters, optimizers)):
+        if is_staged := any(OptimizerView(each).switches_parameters for each in optimizers):
             strategy._ddp_kwargs["find_unused_parameters"] = True
         if is_staged or before != [param.requires_grad for param in module.parameters()]:
             ddp_detach(strategy.model)
@@ -70,11 +65,14 @@ def configure_optimizer(module: LightningModule, cfg: Config) -> Optimizer:
     return optimizer
 
 
-def _of_other_scopes(module: LightningModule, optimizer: Optimizer) -> list[Optimizer]:
-    """The module's earlier optimizers that this one does not replace, such as a GAN's first."""
-    elsewhere = driven(optimizer)[1].run.elsewhere
-    earlier = filter(None, (ref() for ref in _built.get(module, ())))
-    return [other for other in earlier if all(entry.name in elsewhere for entry in entries(other))]
+def _runtime(module: LightningModule) -> Runtime:
+    trainer: Any = module._trainer
+    lacks = {}
+    if trainer and (limit := trainer.gradient_clip_val):
+        cause = f"the Trainer has gradient_clip_val={limit} too, so the gradients would be clipped twice."
+        lacks[Capability.NO_OTHER_CLIPPING] = Obstacle(cause, "Remove one of them.")
+    # A fast_dev_run has overwritten the real length, and must not fail for being shorter than a warm-up.
+    return Runtime(None if trainer and trainer.fast_dev_run else partial(_length, module), lacks)
 
 
 def _length(module: LightningModule) -> RunLength:
@@ -101,15 +99,6 @@ def _length(module: LightningModule) -> RunLength:
     return RunLength(
         int(total) if is_known else None, math.ceil(per_epoch) if 0 < per_epoch < math.inf else None
     )
-
-
-def _refuse_second_clip(module: LightningModule, timeline: Timeline) -> Timeline:
-    if timeline.recipe.clip_grad_norm and module._trainer and (limit := module._trainer.gradient_clip_val):
-        raise Place("clip_grad_norm").error(
-            f"the Trainer has gradient_clip_val={limit} too, so the gradients would be clipped twice.",
-            "Remove one of them.",
-        )
-    return timeline
 
 
 def _log(module: weakref.ref[LightningModule], new: NewStats, optimizer: Optimizer, *_: object) -> None:

@@ -14,22 +14,18 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import has_length
 
-from optfactory._api import Config
-from optfactory._model.inventory import named_parameters
-from optfactory._plan.timeline import Timeline
-from optfactory._problems import Place, warn
-from optfactory._spec.durations import RunLength
-from optfactory._spec.timing import LengthSource
-from optfactory._step.api import all_stages_trainable
-from optfactory._step.driver import driven
-from optfactory._step.run import Run
 from optfactory.integrations import _deepspeed
-from optfactory.integrations._common import (
+from optfactory.integrations._adapter import (
+    Config,
     NewStats,
+    OptimizerView,
+    Place,
+    RunLength,
+    Runtime,
+    all_stages_trainable,
     build_afresh,
-    check_in_step,
     is_ours,
-    switches_parameters,
+    warn,
 )
 from optfactory.integrations._flat import check_flat_parameters, plan_without_length
 
@@ -93,8 +89,8 @@ def _deepspeed_config(trainer: Trainer) -> dict[str, Any]:
     return trainer.accelerator.state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else {}
 
 
-def _with_limit(timeline: Timeline, limit: float | None) -> Timeline:
-    return replace(timeline, recipe=timeline.recipe._replace(clip_grad_norm=limit))
+def _do_nothing() -> None:
+    pass
 
 
 class _BlocksRates(LRScheduler):
@@ -113,12 +109,11 @@ class _Adapter(TrainerCallback):
         self._plan_before_flattening = plan_without_length(model, cfg) if flattens else None
         self._until_training, self._while_training = ExitStack(), ExitStack()
         self._length = RunLength(trainer.args.max_steps if trainer.args.max_steps > 0 else None)
-        self._timeline = Timeline()
-        """As the block has it, before an engine has taken over parts of it."""
+        self._has_schedule = False
         self._rates: dict[str, float] = {}
         self._stats: NewStats | None = None
-        self._held: tuple[Run, dict[str, nn.Parameter]] | None = None
-        """While a PEFT model trains: the run, and the model's parameters by name."""
+        self._refreeze: Callable[[], None] = _do_nothing
+        self._is_peft_model = False
 
     def create_optimizer(self, model: nn.Module | None = None) -> Optimizer:
         """Between this call and the start of training, the Trainer wraps the model and loads a checkpoint."""
@@ -126,7 +121,7 @@ class _Adapter(TrainerCallback):
         if trainer.optimizer is None:
             self._until_training.close()
             optimizer = self._build(trainer.model if model is None else model)
-            if switches_parameters(optimizer):
+            if OptimizerView(optimizer).switches_parameters:
                 # Version 4 makes Accelerate's handler from this argument later, and version 5 has made it.
                 trainer.args.ddp_find_unused_parameters = True
                 if handler := trainer.accelerator.ddp_handler:
@@ -138,29 +133,30 @@ class _Adapter(TrainerCallback):
     def _build(self, model: nn.Module) -> Optimizer:
         if self._plan_before_flattening:
             check_flat_parameters(self._plan_before_flattening, model, self._cfg)
-        optimizer = build_afresh(
-            model, self._cfg, LengthSource(lambda: self._length, is_trainer=True), self._adapt
-        )
-        if config := _deepspeed_config(self._trainer):
-            _deepspeed.adapt_optimizer(optimizer, config)
-        return optimizer
-
-    def _adapt(self, timeline: Timeline) -> Timeline:
-        """DeepSpeed and FSDP1 know where their shards are, so they do the clipping."""
         self._while_training.close()
-        self._timeline, args, limit = timeline, self._trainer.args, timeline.recipe.clip_grad_norm
-        if timeline.is_scheduled:
+        args, config, runtime = self._trainer.args, _deepspeed_config(self._trainer), Runtime()
+        if config:
+            runtime = _deepspeed.runtime_under(config)
+        elif _fsdp1_plugin(self._trainer):  # It knows where its shards are, so it does the clipping.
+            runtime = Runtime(takes_over=frozenset({"clip_grad_norm"}))
+        runtime = replace(runtime, read_length=lambda: self._length)
+        view = OptimizerView(build_afresh(model, self._cfg, runtime))
+        self._is_peft_model = hasattr(model, "peft_config")
+        self._has_schedule = view.setting("schedule")
+        if self._has_schedule:
             _warn_of_ignored(args, "The config has a schedule", _OF_SCHEDULE, (None, 0, {}, "constant"))
-        if limit:
+        if limit := view.setting("clip_grad_norm"):
             _warn_of_ignored(args, "The config has clip_grad_norm", ["max_grad_norm"], (None, 0, limit))
-        if config := _deepspeed_config(self._trainer):
-            return _deepspeed.adapt_timeline(timeline, config)
-        if _fsdp1_plugin(self._trainer):
-            return _with_limit(timeline, None)
-        if not limit and args.max_grad_norm and (timeline.rows or timeline.recipe.monitor_every):
-            # The Trainer would clip first: with the held rows in its norm, and before the monitor has measured.
-            self._timeline = _with_limit(timeline, args.max_grad_norm)
-        return self._timeline
+            if config:
+                config["gradient_clipping"] = limit
+        elif (
+            args.max_grad_norm
+            and not runtime.takes_over
+            and (view.setting("rows") or view.setting("monitor_every"))
+        ):
+            # The Trainer would clip first: with the frozen rows in its norm, and before the monitor has measured.
+            view.restate(replace(runtime, hands_over={"clip_grad_norm": args.max_grad_norm}))
+        return view.optimizer
 
     def noting_length(self, work_out: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(work_out)
@@ -175,12 +171,11 @@ class _Adapter(TrainerCallback):
         @functools.wraps(create_scheduler)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             trainer: Any = self._trainer
-            if not self._timeline.is_scheduled:
+            if not self._has_schedule:
                 return create_scheduler(*args, **kwargs)
-            optimizer = self._optimizer()
-            is_driven = driven(optimizer)[1].run.is_scheduled
+            view = self._view()
             trainer.lr_scheduler = (
-                _BlocksRates(optimizer) if is_driven else _deepspeed.scheduler_for(optimizer, self._timeline)
+                _BlocksRates(view.optimizer) if view.applies("schedule") else view.schedule_as_scheduler()
             )
             return trainer.lr_scheduler
 
@@ -198,14 +193,7 @@ class _Adapter(TrainerCallback):
 
         return wrapper
 
-    def _refreeze(self) -> None:
-        if self._held:
-            run, params = self._held
-            for name in run.never_trained | run.resting():
-                if (param := params.get(name)) is not None and param.requires_grad:
-                    param.requires_grad = False
-
-    def _optimizer(self) -> Optimizer:
+    def _view(self) -> OptimizerView:
         inner: Any = self._trainer.optimizer
         while not is_ours(inner) and hasattr(inner, "optimizer"):  # DeepSpeed's wrappers are no Optimizers.
             inner = inner.optimizer
@@ -215,31 +203,29 @@ class _Adapter(TrainerCallback):
                 "Something has replaced the optimizer: a subclass that does not call create_optimizer, or DeepSpeed, "
                 "which makes its own for adagrad and under reflow. Take that away, or choose another algorithm.",
             )
-        return driven(inner)[0]
+        return OptimizerView(inner)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *others: Any, **kwargs: Any
     ) -> None:
         self._until_training.close()
         self._while_training.close()
-        optimizer = self._optimizer()
-        run = driven(optimizer)[1].run
-        check_in_step(optimizer, state.global_step)
-        self._stats = NewStats(optimizer)
-        if limit := self._timeline.recipe.clip_grad_norm:
+        view = self._view()
+        view.check_step_count(state.global_step)
+        self._stats = NewStats(view.optimizer)
+        if view.applies("clip_grad_norm") or view.setting("clip_grad_norm"):
             # The arguments may serve another trainer afterwards.
             self._while_training.callback(setattr, args, "max_grad_norm", args.max_grad_norm)
-            args.max_grad_norm = 0.0 if run.timeline.recipe.clip_grad_norm else limit
-        if run.model is not None and hasattr(run.model, "peft_config"):
-            self._held = run, named_parameters(run.model)
+            args.max_grad_norm = 0.0 if view.applies("clip_grad_norm") else view.setting("clip_grad_norm")
+        if self._is_peft_model:
+            self._refreeze = view.refreezer()
 
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         self._while_training.close()
-        self._held = None
+        self._refreeze = _do_nothing
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        groups = kwargs["optimizer"].param_groups
-        self._rates = {f"learning_rate/{g['name']}": float(g["lr"]) for g in groups if "name" in g}
+        self._rates = {f"learning_rate/{name}": rate for name, rate in self._view().rates().items()}
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -247,5 +233,5 @@ class _Adapter(TrainerCallback):
         logs = kwargs["logs"]
         if "learning_rate" in logs and self._stats:
             # The Trainer's own grad_norm is that of this very step.
-            logs.update(self._stats.take(self._optimizer()) | self._rates | logs)
+            logs.update(self._stats.take(self._view().optimizer) | self._rates | logs)
             state.log_history[-1].update(logs)  # The Trainer has already taken its copy.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from optfactory.optim._arithmetic import Coefficients, Formula, adam, adam_direction, amsgrad
+from optfactory.optim._codes import SIGNED, SQUARE, moment
 from optfactory.optim._elementwise import ElementwiseOptimizer, Phase, descent
 from optfactory.optim._options import (
     COMMON,
@@ -26,8 +27,8 @@ from optfactory.optim._options import (
     pair,
 )
 
-ADAM = Formula(adam, ("exp_avg", "exp_avg_sq"), coefficients=10)
-AMSGRAD = Formula(amsgrad, ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), coefficients=10)
+ADAM = Formula(adam, (moment("exp_avg", SIGNED), moment("exp_avg_sq", SQUARE)), coefficients=10)
+AMSGRAD = Formula(amsgrad, (*ADAM.moments, moment("max_exp_avg_sq", SQUARE)), coefficients=10)
 
 
 class DecoupledAdamW(ElementwiseOptimizer):

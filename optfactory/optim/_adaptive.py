@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from optfactory._runtime.ranks import sum_over_shards
 from optfactory.optim import _kernels
 from optfactory.optim._arithmetic import Coefficients, Formula, gradient, next_moment
 from optfactory.optim._base import StateFields
@@ -29,7 +30,6 @@ from optfactory.optim._options import (
     State,
     StateDtype,
 )
-from optfactory.optim._shards import sum_over_shards
 
 DELAY = 500
 """Spikes come in bursts, so a norm is compared with the 500 that came before the latest 500."""
@@ -40,6 +40,7 @@ class _WatchfulLion(BaseLion):
 
     _allowed: ClassVar[Mapping[str, Allowed]] = {**BaseLion._allowed, "outlier_threshold": POSITIVE}
     _tracker: ClassVar[str]
+    _is_elementwise = False
 
     def _react(self, group: Group, state: State, norm: float, limit: float) -> float:
         """Record whether `norm` is above `limit`, and return the parameter's phase."""
@@ -58,7 +59,10 @@ class _WatchfulLion(BaseLion):
     def _phases(self, batches: list[Batch]) -> list[list[float]]:
         jobs = [(batch, self._lion_coefficients(batch.group)) for batch in batches]
         local = _kernels.squared_norms(self.backend, jobs)
-        squares = sum_over_shards([param for group in self.param_groups for param in group["params"]], local)
+        # All ranks must name the same parameters, though one whose shard is empty may have no gradient.
+        params = [param for group in self.param_groups for param in group["params"]]
+        sums = torch.tensor([local.get(param, 0.0) for param in params], dtype=torch.float64, device="cpu")
+        squares = dict(zip(params, sum_over_shards(sums, params).tolist(), strict=True))
         return [
             [
                 self._observe(batch.group, state, math.sqrt(squares[param]))

@@ -26,7 +26,7 @@ class Formula(NamedTuple):
     update: Callable[[Values, Coefficients], Values]
     """From `(grad, weight, *moments)` to the new `(weight, *moments)`."""
     moments: tuple[str, ...]
-    """The moments' keys in a parameter's state."""
+    """The moments' keys in a parameter's state. `_codes.moment` declares how each is coded in eight bits."""
     coefficients: int
     """How many it takes. The first three are the share of the weight that decay leaves, the rate, and the
     factor of the gradient, which serves clipping and `maximize`."""
@@ -112,6 +112,10 @@ def next_moment(values: Values, coefficients: Coefficients) -> Tensor:
 
 
 # Rounding to bfloat16, which is the upper half of a float32.
+
+
+STEP_STRIDE = 0x9E3779B1
+"""An element's counter is its index, plus this for each step."""
 
 
 def random_bits(counter: Tensor, weight: Tensor) -> Tensor:

@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, ClassVar, Literal, overload
+import sys
+from collections.abc import Callable, Container, Mapping
+from typing import Any, ClassVar, Literal, SupportsIndex, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
-from optfactory._torch_private import called_by_dcp, never_compiled
+from optfactory._runtime.discovery import checkpoint_calls
+from optfactory._torch_private import never_compiled
 from optfactory.optim import _moments
 from optfactory.optim._groups import GroupFinder
 from optfactory.optim._metrics import ReducesMetrics
 from optfactory.optim._options import BACKEND, COMMON, FLAG, Allowed, Backend, Group, State
+from optfactory.optim._schema import MOMENT_KEYS, Field, Schema
 
-StateFields = dict[str, torch.dtype | type[int] | type[list[Any]]]
-"""A parameter's state by key: a moment of the parameter's shape and this dtype, a count, or a history."""
-
-MOMENT_KEYS = frozenset(
-    {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"}
-)
-"""Where the common algorithms keep their moments. Unlike a key that a user added, these tell whose state it is."""
+StateFields = dict[str, Field]
+Update = Callable[[], None]
 
 
-class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
+class PicklesByPublicName:
+    """A pickle names a class by its module, and only `optfactory.optim` is sure to stay."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        package = sys.modules["optfactory"]
+        reduced: Any = super().__reduce_ex__(max(int(protocol), 2))
+        make, arguments, *rest = reduced
+        if getattr(package.optim, type(self).__name__, None) is type(self):
+            make, arguments = package._new_public_object, ("optfactory.optim", type(self).__name__)
+        return make, arguments, *rest
+
+
+class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer):
     """An optimizer that declares its state, so that making, loading and checking it need no trial step.
 
     Nothing that a step relies on is kept outside `state` and `param_groups`, so either may be replaced
@@ -40,8 +49,8 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
     """Options that groups hold only when they are on. DCP cannot load a checkpoint that lacks a group's key."""
     _ignored: ClassVar[frozenset[str]] = frozenset()
     """Arguments of another library's class of this name. A config may give them, and they have no effect."""
-
-    _grad_factor: Tensor | None = None
+    _is_elementwise: ClassVar[bool] = False
+    """Whether it gives the same result on weights that have been flattened, joined and cut anywhere."""
 
     def __init__(self, params: ParamsT, backend: Backend, **defaults: Any) -> None:
         BACKEND.check("backend", backend)
@@ -61,6 +70,10 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
     def _update(self) -> None:
         """Move each trainable parameter that has a gradient."""
         raise NotImplementedError
+
+    def _checked_update(self) -> Update:
+        """Raise now for whatever would stop the update halfway, and return a call that makes it."""
+        return self._update
 
     # Options.
 
@@ -91,13 +104,9 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
 
     def _new_state(self, param: Tensor, group: Group, but: Container[str] = ()) -> State:
         """The state that `param` starts with: zeros and empty lists."""
-        state: State = {}
-        for key, field in self._state_fields(group, param).items():
-            if key not in but:
-                state |= (
-                    _moments.zeros(key, field, param) if isinstance(field, torch.dtype) else {key: field()}
-                )
-        return state
+        return Schema(
+            {key: f for key, f in self._state_fields(group, param).items() if key not in but}
+        ).new_state(param)
 
     def _state_for_a_step(self, state: State, param: Tensor, group: Group) -> State:
         """`state` with all that it lacks. Its moments follow a cast or a new option, as they do in a load."""
@@ -119,9 +128,14 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
         state = {key: value for key, value in state.items() if value is not None}
         if "step" in state:
             state["step"] = int(state["step"])
-        elif any(isinstance(value, Tensor) and value.dtype == torch.bfloat16 for value in state.values()):
-            state["step"] = 1
         return state
+
+    def _schema(self, group: Group, param: Tensor) -> Schema:
+        """A count of steps that only seeds the rounding is optional, so that dtypes may change between runs."""
+        in_float32 = self._state_fields(
+            group | {"state_dtype": None}, torch.empty(param.shape, dtype=torch.float32, device="meta")
+        )
+        return Schema(self._state_fields(group, param), optional={"step"} - in_float32.keys())
 
     def _adopt_state(self, saved: State, param: Tensor, group: Group) -> State:
         """Saved state, in the dtypes and on the device that `param` has in `group`. Other keys come along."""
@@ -136,13 +150,14 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
         }
         if saved.keys().isdisjoint({*fields, *MOMENT_KEYS, "step"}):
             return state  # The parameter has not taken a step yet.
-        saved.setdefault("step", 1)  # Whoever kept no count has taken a step all the same.
+        if "step" not in saved and "step" in self._schema(group, param).optional:
+            saved["step"] = 1  # Whoever kept no count has taken a step all the same.
         for key, field in fields.items():
             if key not in saved:
                 raise ValueError(f"saved state lacks {key!r}, which {type(self).__name__} needs")
-            if not isinstance(field, torch.dtype):
+            if isinstance(field, type):
                 state[key] = field(saved[key])
-            elif getattr(saved[key], "shape", None) == param.shape:
+            elif isinstance(field, torch.dtype) and getattr(saved[key], "shape", None) == param.shape:
                 state |= _moments.converted(stored, key, field, param)
             else:
                 raise ValueError(f"saved {key!r} does not have its parameter's shape, {tuple(param.shape)}")
@@ -175,15 +190,6 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
 
     # The step.
 
-    @contextmanager
-    def _gradients_scaled(self, factor: Tensor) -> Iterator[None]:
-        """Steps inside this block act as if the gradients had been multiplied by `factor`."""
-        self._grad_factor = factor
-        try:
-            yield
-        finally:
-            self._grad_factor = None
-
     @overload
     def step(self, closure: None = None) -> None: ...
 
@@ -194,18 +200,25 @@ class BaseOptimizer(GroupFinder, ReducesMetrics, Optimizer):
         """Update each trainable parameter that has a gradient. Returns what `closure` returns."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._step()
+        self._make(self._prepare())
         return loss
 
     @never_compiled  # Under torch.compile too, the kernels are called as they are.
     @torch.no_grad()
-    def _step(self) -> None:
+    def _prepare(self) -> Update:
         refuse_capture(f"The step of {type(self).__name__}")
         self._forget_groups()
-        if self.state or not called_by_dcp():
-            self._update()
-            return
-        # DCP steps a new optimizer only to have it make its state. That must not count as a step.
+        # A checkpointer steps a new optimizer only to have it make its state. That must not count as a step.
+        if not self.state and checkpoint_calls():
+            return self._make_state
+        return self._checked_update()
+
+    @never_compiled
+    @torch.no_grad()
+    def _make(self, update: Update) -> None:
+        update()
+
+    def _make_state(self) -> None:
         for group in self.param_groups:
             for param in group["params"]:
                 if param.requires_grad and param.grad is not None:
@@ -222,11 +235,3 @@ def refuse_capture(what: str) -> None:
             f"{what} cannot be captured in a CUDA graph: every replay would use the rates and the count of this "
             "one step. Capture only the forward and backward passes, and call step() after each replay."
         )
-
-
-def has_known_state(cls: type) -> bool:
-    """Whether the class is ours or torch's, whose state depends only on the options and the dimensions.
-
-    Others may choose it by a tensor's size, make more as they go, or keep some outside `state`.
-    """
-    return cls.__module__.startswith(("torch.optim", "optfactory."))

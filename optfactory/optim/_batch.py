@@ -6,10 +6,12 @@ beyond the kernel, so it reads a whole column at a time.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,17 +19,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from optfactory._torch_private import has_lazy_values, has_lazy_zeros
-from optfactory.optim._arithmetic import Coefficients, Formula
+from optfactory._torch_private import has_lazy_values
+from optfactory.optim._arithmetic import STEP_STRIDE, Coefficients, Formula
 from optfactory.optim._blocks import CODE_DTYPES, SCALE_DTYPE, scales_shape
-from optfactory.optim._codes import KINDS, Kind
+from optfactory.optim._codes import Kind, kind_of
 from optfactory.optim._groups import is_named
+from optfactory.optim._memory import FREED, is_freed
 from optfactory.optim._moments import CODES, SCALES
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import first_index, local_part
 
 PLAIN = frozenset({Tensor, nn.Parameter})
-_WITH_STORAGE = ("cpu", "cuda", "mps", "xpu")
 _Label = TypeVar("_Label", bound=Hashable)
 
 
@@ -50,7 +52,7 @@ class KernelKey(NamedTuple):
         return self.dtypes[-1] in CODE_DTYPES
 
     def code_kind(self, column: int) -> Kind:
-        return KINDS[self.formula.moments[column - 2]]
+        return kind_of(self.formula.moments[column - 2])
 
     @property
     def draws_bits(self) -> bool:
@@ -80,12 +82,14 @@ class Batch:
     """Multiplies the gradients as they are read. It stays a tensor, so that no one waits for its device."""
     irregularity: str | None = None
     """Why these tensors cannot be walked as plain runs of memory, if they cannot."""
+    first_element: int = 0
+    """Where its tensors start in this rank's whole ones, if they are only some rows of those."""
 
     def locate(self) -> Memory:
         """Where a kernel finds the tensors in this step."""
         if self.memory is None:
             sizes = list(map(Tensor.numel, self.columns[1]))
-            self.memory = read_memory(sizes, chain(*self.columns, *self.scales))
+            self.memory = as_memory(sizes, map(Tensor.data_ptr, chain(*self.columns, *self.scales)))
         return self.memory
 
     def seeds(self) -> NDArray[np.int64]:
@@ -93,10 +97,25 @@ class Batch:
 
         Only the step count and the element's place go in, so ranks, resumed runs and any grouping agree.
         """
-        counters = np.array([state["step"] for state in self.states], np.int64) * 0x9E3779B1
+        counters = np.array([state["step"] for state in self.states], np.int64) * STEP_STRIDE
         if not _all_plain([self.params]):
             counters += list(map(first_index, self.params))
-        return counters % 2**32 - 2**31
+        return (counters + self.first_element) % 2**32 - 2**31
+
+    def rows(self, start: int, stop: int) -> Batch:
+        """Some indices along dimension 0 of a batch of one parameter, in the memory of the whole."""
+        columns, scales = (
+            [[tensor[start:stop]] for (tensor,) in part] for part in (self.columns, self.scales)
+        )
+        tensors = [tensor for (tensor,) in (*columns, *scales)]
+        return replace(
+            self,
+            columns=columns,
+            scales=scales,
+            memory=None,
+            irregularity=_irregularity(tensors, bool(scales)),
+            first_element=start * math.prod(tensors[1].shape[1:]),
+        )
 
     def split(self, labels: Iterable[_Label]) -> Iterator[tuple[_Label, Batch]]:
         """One batch for each distinct label, given a label for each parameter."""
@@ -135,7 +154,7 @@ def assemble(
 ) -> Batch:
     """All of `params`, which must not be empty. Until it is sorted, its key is only that of the first."""
     keys = [key + end for end in (CODES, SCALES) for key in formula.moments] if is_coded else formula.moments
-    columns = [grads, params, *([state[key] for state in states] for key in keys)]
+    columns = [grads, params, *(list(map(itemgetter(key), states)) for key in keys)]
     if not _all_plain([params]):
         columns = [list(map(local_part, column, params)) for column in columns]
     columns, scales = columns[: 2 + len(formula.moments)], columns[2 + len(formula.moments) :]
@@ -162,20 +181,9 @@ def sort_by_key(whole: Batch) -> list[Batch]:
     return [replace(part, key=key, irregularity=why) for (key, why), part in whole.split(labels)]
 
 
-def read_memory(sizes: list[int], tensors: Iterable[Tensor]) -> Memory:
-    """`tensors` come column after column."""
-    return np.fromiter(chain(sizes, map(Tensor.data_ptr, tensors)), np.int64).reshape(-1, len(sizes))
-
-
-def has_its_memory(tensor: Tensor) -> bool:
-    """Whether its storage reaches to its last element. Offloading and FSDP shrink storages under their views."""
-    if not (extent := tensor.numel()):
-        return True
-    if not tensor.is_contiguous():
-        extent = 1 + sum(
-            (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    return (int(tensor.storage_offset()) + extent) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+def as_memory(sizes: list[int], addresses: Iterable[int]) -> Memory:
+    """`addresses` come column after column."""
+    return np.fromiter(chain(sizes, addresses), np.int64).reshape(-1, len(sizes))
 
 
 def _all_plain(columns: Sequence[list[Tensor]]) -> bool:
@@ -212,13 +220,7 @@ def _fault(tensors: Sequence[Tensor], scales: Sequence[Tensor]) -> str | None:
             )
     if not all(_are_scales_for(tensor, weight.shape) for tensor in scales):
         return "has eight-bit state whose scales were cast or reshaped."
-    for tensor in (*tensors, *scales):
-        is_in_a_storage = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not has_lazy_zeros(
-            tensor
-        )
-        if is_in_a_storage and tensor.device.type in _WITH_STORAGE and not has_its_memory(tensor):
-            return "has had its memory freed, or that of its gradient or its state."
-    return None
+    return FREED if any(map(is_freed, (*tensors, *scales))) else None
 
 
 def _name_of(param: Tensor, group: Group) -> str:

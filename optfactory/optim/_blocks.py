@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from optfactory.optim import _codes
-from optfactory.optim._codes import BLOCK, KINDS
+from optfactory.optim._codes import BLOCK, kind_of
 
 CODE_DTYPES = (torch.int8, torch.uint8)
 SCALE_DTYPE = torch.bfloat16
@@ -40,13 +40,13 @@ def row_length(shape: tuple[int, ...]) -> int:
 def decoded(key: str, codes: Tensor, scales: Tensor) -> Tensor:
     """The moment of this key in float32."""
     blocks = _as_blocks(codes, scales).int()
-    values = _codes.decode(blocks, scales.view(torch.int16).int()[..., None], KINDS[key])
+    values = _codes.decode(blocks, scales.view(torch.int16).int()[..., None], kind_of(key))
     return _from_blocks(values, codes.shape)
 
 
 def encode_into(key: str, codes: Tensor, scales: Tensor, moment: Tensor, noise: Tensor | None = None) -> None:
     """Without `noise`, each element takes the nearest code."""
-    kind, blocks = KINDS[key], _as_blocks(moment.float(), scales)
+    kind, blocks = kind_of(key), _as_blocks(moment.float(), scales)
     upper, lower = _codes.upper_bound(blocks).amax(-1), _codes.lower_bound(blocks).amin(-1)
     scale = _codes.choose_scale(upper, lower, kind)
     noise = scale.new_full((), _HALF_A_STEP) if noise is None else _as_blocks(noise, scales)

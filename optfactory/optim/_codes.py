@@ -27,7 +27,7 @@ BLOCK = 128
 Kind = int
 SQUARE, SIGNED, LINEAR = range(3)
 """The first is a uint8, and the others are int8."""
-KINDS = {"exp_avg": SIGNED, "momentum_buffer": LINEAR, "exp_avg_sq": SQUARE, "max_exp_avg_sq": SQUARE}
+_KINDS: dict[str, Kind] = {}
 
 SIZE_BITS, INFINITY, NAN, SIGN_BIT = 0x7FFFFFFF, 0x7F800000, 0x7FC00000, -0x80000000
 OCTAVE = 1 << 23
@@ -36,6 +36,20 @@ FINEST = 18
 SIGNED_NOT_FINITE, SQUARE_NOT_FINITE = -128, 255
 BITS_OF_128 = 0x43000000
 """From 128 to 256, the low sixteen bits of a float32 are its fraction. That turns floats into integers and back."""
+
+
+def moment(name: str, kind: Kind) -> str:
+    """Declare how a formula's moment is coded. A checkpoint holds only the name, so a name has one kind."""
+    if _KINDS.setdefault(name, kind) != kind:
+        raise ValueError(
+            f"Another formula codes its {name} in another way. Give this moment a name of its own."
+        )
+    return name
+
+
+def kind_of(name: str) -> Kind:
+    """A moment that was not declared gets the code that suits any values."""
+    return _KINDS.get(name, SIGNED)
 
 
 def size_bits(value: Tensor) -> Tensor:

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import NoneType
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from optfactory._timeline.timeline import RowRun
 from optfactory.optim import _kernels
 from optfactory.optim._arithmetic import Coefficients, Formula, Values
-from optfactory.optim._base import BaseOptimizer, StateFields
-from optfactory.optim._batch import Batch, assemble, sort_by_key
+from optfactory.optim._base import BaseOptimizer, StateFields, Update
+from optfactory.optim._batch import Batch, Job, assemble, sort_by_key
 from optfactory.optim._blocks import CODE_DTYPES
 from optfactory.optim._kernels.reference import widen
 from optfactory.optim._metrics import Metrics
 from optfactory.optim._moments import by_moment, local_moment, moment_dtype, takes_codes
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import local_part
+
+_GRAD, _REQUIRES_GRAD = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
 
 Phase: TypeAlias = Any
 """A number, or an array with one for each parameter. The coefficients that follow from an array are arrays too."""
@@ -31,8 +39,10 @@ class ElementwiseOptimizer(BaseOptimizer):
     """
 
     _takes_sparse: ClassVar[bool] = False
-    _steps_rows_apart: ClassVar[bool] = True
-    """Whether a view of some rows of a weight may be stepped in its place."""
+    _is_elementwise = True
+
+    _grad_factor: Tensor | None = None
+    _rows: Mapping[Tensor, Sequence[RowRun]] = {}
 
     # What a subclass defines.
 
@@ -82,16 +92,34 @@ class ElementwiseOptimizer(BaseOptimizer):
 
     # The step.
 
-    def _update(self) -> None:
-        self._apply([batch for group in self.param_groups for batch in self._gather(group)])
+    @contextmanager
+    def _adjusted(
+        self, grad_factor: Tensor | None, rows: Mapping[Tensor, Sequence[RowRun]]
+    ) -> Iterator[None]:
+        """Inside this block, a step multiplies the gradients as it reads them, and scales these rows' updates."""
+        self._grad_factor, self._rows = grad_factor, rows
+        try:
+            yield
+        finally:
+            del self._grad_factor, self._rows
+
+    def _checked_update(self) -> Update:
+        return functools.partial(self._apply, self._checked_batches())
+
+    def _checked_batches(self) -> list[Batch]:
+        batches = [batch for group in self.param_groups for batch in self._gather(group)]
+        for batch in batches:
+            batch.grad_factor = self._grad_factor
+            for part in self._by_rows(batch):
+                _kernels.choose(self.backend, part)  # Raises if the back end cannot take it.
+        return batches
 
     def _gather(self, group: Group) -> list[Batch]:
         """The group's parameters that move in this step. Those that move for the first time get state."""
-        params, grads = [], []
-        for param in group["params"]:
-            if param.requires_grad and (grad := param.grad) is not None:
-                params.append(param)
-                grads.append(grad)
+        params, grads = list(group["params"]), list(map(_GRAD, group["params"]))
+        if not all(map(_REQUIRES_GRAD, params)) or NoneType in map(type, grads):
+            params = [param for param in params if param.requires_grad and param.grad is not None]
+            grads = list(map(_GRAD, params))
         if self._takes_sparse:
             grads = [grad if grad.layout is torch.strided else grad.to_dense() for grad in grads]
         if not self._is_coded(group):
@@ -109,7 +137,14 @@ class ElementwiseOptimizer(BaseOptimizer):
         if not params:
             return []
         formula = self._formula(group)
-        states = [self.state.get(param) or self._complete_state(param, group) for param in params]
+        # A tensor's hash is a call into Python, and the state of a single group is usually in its order.
+        is_in_order = len(params) == len(self.state) and all(map(operator.is_, params, self.state))
+        states: list[Any] = list(self.state.values()) if is_in_order else list(map(self.state.get, params))
+        if not all(states):
+            states = [
+                state or self._complete_state(param, group)
+                for param, state in zip(params, states, strict=True)
+            ]
         try:
             whole = assemble(group, formula, params, grads, states, is_coded)
         except KeyError:  # The group has changed to a formula with more moments, or to or from codes.
@@ -134,18 +169,37 @@ class ElementwiseOptimizer(BaseOptimizer):
             self.state[param] = self._adopt_state(state, param, batch.group)
         return True
 
-    def _apply(self, batches: list[Batch]) -> None:
-        for batch in batches:
-            batch.grad_factor = self._grad_factor
-            _kernels.choose(self.backend, batch)  # A refusal must come before any change.
+    def _by_rows(self, batch: Batch) -> Iterator[Batch]:
+        """The batch in parts that each have one learning rate. Frozen rows are in none."""
+        if not self._rows:
+            yield batch
+            return
+        for key, part in batch.split(id(param) if param in self._rows else None for param in batch.params):
+            if key is None:
+                yield part
+                continue
+            for start, stop, scale in self._rows[part.params[0]]:
+                if scale and start < stop:
+                    rows = part.rows(start, stop)
+                    rows.group = batch.group | {"lr": batch.group["lr"] * scale}
+                    yield rows
+
+    def _count_step(self, batches: list[Batch]) -> None:
         for batch in batches:
             if self._has_counter(batch.group, batch.key.dtypes[1:]):
                 for state in batch.states:
                     state["step"] = state.get("step", 0) + 1
-        jobs = []
+
+    def _apply(self, batches: list[Batch]) -> None:
+        """Counts and norms are those of whole parameters. Only the update itself is cut into rows."""
+        self._count_step(batches)
+        jobs: list[Job] = []
         for batch, phases in zip(batches, self._phases(batches), strict=True):
-            phase = phases[0] if len(set(phases)) == 1 else np.array(phases, np.float64)
-            jobs.append((batch, self._coefficients(batch.group, phase)))
+            phase_of = dict(zip(batch.params, phases, strict=True)) if self._rows else {}
+            for part in self._by_rows(batch):
+                own = [phase_of[param] for param in part.params] if phase_of else phases
+                phase = own[0] if len(set(own)) == 1 else np.array(own, np.float64)
+                jobs.append((part, self._coefficients(part.group, phase)))
         _kernels.update(self.backend, jobs)
 
     # Composer's OptimizerMonitor.

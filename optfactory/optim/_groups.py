@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,13 +18,24 @@ class Entry(NamedTuple):
 
 
 def is_named(group: Group) -> bool:
-    """False once FSDP has put flat parameters in place of the named ones."""
+    """False once a trainer has put flat parameters in place of the named ones."""
     return len(group.get("param_names", ())) == len(group["params"])
 
 
 def algorithm_of(group: Group, algorithms: Iterable[str]) -> str:
     """A group that the user added may name none, and then has the optimizer's first."""
     return group.get("optimizer") or next(iter(algorithms))
+
+
+def group_labels(groups: Sequence[Group]) -> list[str]:
+    """Each group's name. One that the user added without a name, or with one in use, gets its index too."""
+    labels: dict[str, None] = {}
+    for at, group in enumerate(groups):
+        label = group.get("name", f"group_{at}")
+        while label in labels:
+            label = f"{label}_{at}"
+        labels[label] = None
+    return list(labels)
 
 
 def entries(optimizer: Optimizer) -> Iterator[Entry]:
@@ -54,10 +65,3 @@ def set_trainable(param: Tensor, trainable: bool) -> None:
         param.requires_grad = trainable  # A lazy parameter refuses requires_grad_().
     if not trainable:
         param.grad = None  # A stale gradient would keep moving it.
-
-
-def set_rate(group: Group, rate: float) -> None:
-    if isinstance(group["lr"], Tensor):
-        group["lr"].fill_(rate)  # A compiled step holds on to this tensor.
-    else:
-        group["lr"] = rate

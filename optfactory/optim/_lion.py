@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from optfactory.optim._arithmetic import Coefficients, Formula, lion
+from optfactory.optim._codes import SIGNED, moment
 from optfactory.optim._elementwise import ElementwiseOptimizer, Phase, descent
 from optfactory.optim._options import (
     COMMON,
@@ -24,7 +25,7 @@ from optfactory.optim._options import (
     pair,
 )
 
-LION = Formula(lion, ("exp_avg",), coefficients=5)
+LION = Formula(lion, (moment("exp_avg", SIGNED),), coefficients=5)
 
 
 class BaseLion(ElementwiseOptimizer):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from optfactory.optim._shards import all_reduce, is_distributed
+from optfactory._runtime.ranks import all_reduce, is_distributed
 
 Metrics = dict[str, Any]
 
@@ -30,7 +30,7 @@ class ReducesMetrics:
         sums = torch.tensor(
             [(float(metrics.get(name, 0)), name in metrics) for name in names], dtype=torch.float64
         )
-        for name, (total, ranks) in zip(names, all_reduce(sums) if is_distributed() else sums, strict=True):
+        for name, (total, ranks) in zip(names, all_reduce(sums), strict=True):
             metrics[name] = total.sqrt() if _is_norm(name) else total / ranks
         return metrics
 

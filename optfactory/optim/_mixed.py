@@ -14,7 +14,7 @@ from torch.optim.optimizer import StateDict
 
 from optfactory._problems import quoted
 from optfactory._torch_private import hooks_set_aside, step_without_hooks
-from optfactory.optim._base import has_known_state
+from optfactory.optim._base import BaseOptimizer, PicklesByPublicName
 from optfactory.optim._groups import GroupFinder, algorithm_of
 from optfactory.optim._metrics import Metrics, ReducesMetrics
 from optfactory.optim._options import Group
@@ -23,7 +23,7 @@ _MEMBERS_KEY = "members"
 """In a state dict: by algorithm, what its own state dict holds beside the state and the groups."""
 
 
-class MixedOptimizer(GroupFinder, ReducesMetrics, Optimizer):
+class MixedOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer):
     """Steps each group with the algorithm that its `optimizer` key names.
 
     The groups and the state live here alone. A member is lent its share for the length of a call, so
@@ -57,8 +57,23 @@ class MixedOptimizer(GroupFinder, ReducesMetrics, Optimizer):
         for group in self.param_groups:
             if "max_momentum" in group and "momentum" in group and "betas" in group:
                 group["betas"] = (group["momentum"], *group["betas"][1:])
-        self._call_members(lambda member: step_without_hooks(type(member))(member))
+        self._step_members()
         return loss
+
+    def _step_members(self) -> None:
+        """A refusal should come before any weight moves. Our classes can tell in advance, so they move last."""
+        shares, updates = _by_member(self.param_groups), {}
+        for name, groups in shares.items():
+            if step_without_hooks(type(self._members[name])) is BaseOptimizer.step:
+                with self._lent(name, groups) as member:
+                    updates[name] = member._prepare()
+        # Other libraries' classes have more reasons to refuse than torch's, such as a missing train().
+        for name in sorted(shares, key=lambda name: (name in updates, not self._is_foreign(name))):
+            with self._lent(name, shares[name]) as member:
+                if name in updates:
+                    member._make(updates[name])
+                else:
+                    step_without_hooks(type(member))(member)
 
     def train(self) -> None:
         """Tell the algorithms that have two modes, such as the schedule-free ones, that training goes on."""
@@ -75,7 +90,7 @@ class MixedOptimizer(GroupFinder, ReducesMetrics, Optimizer):
             saved = super().state_dict()
             saved_groups = _by_member(saved["param_groups"])
             for name, groups in _by_member(self.param_groups).items():
-                if not has_known_state(type(self._members[name])):
+                if self._is_foreign(name):
                     with self._lent(name, groups) as member:
                         own = dict(member.state_dict())
                     keys = dict(zip(_keys(own.pop("param_groups")), _keys(saved_groups[name]), strict=True))
@@ -104,6 +119,9 @@ class MixedOptimizer(GroupFinder, ReducesMetrics, Optimizer):
                     member.load_state_dict({**own, "param_groups": saved_groups[name]})
                     state.update(self._from_member(name, member.state))
                     loaded[name] = iter(member.param_groups)
+            for key, value in saved["state"].items():
+                if isinstance(key, str):  # The user's own, which is no member's to load.
+                    state.setdefault(key, value)
             self.param_groups = [next(loaded[group["optimizer"]]) for group in self.param_groups]
             self.state = state
             self._forget_groups()
@@ -127,8 +145,7 @@ class MixedOptimizer(GroupFinder, ReducesMetrics, Optimizer):
     def _lent(self, name: str, groups: list[Group], state: Any = None) -> Iterator[Any]:
         """The member, with these groups and its share of the state. It may add to both."""
         member, state = self._members[name], self.state if state is None else state
-        is_shared = has_known_state(type(member))
-        # Other classes may walk over all their state, or keep some under names of their own.
+        is_shared = not self._is_foreign(name)
         share = state if is_shared else defaultdict(dict, self._for_member(name, state, _keys(groups)))
         kept = member.param_groups, member.state
         member.param_groups, member.state = groups, share
@@ -143,11 +160,11 @@ class MixedOptimizer(GroupFinder, ReducesMetrics, Optimizer):
 
     def _for_member(self, name: str, state: Mapping[Any, Any], keys: list[Any]) -> dict[Any, Any]:
         share = {key: state[key] for key in keys if key in state}
-        if not has_known_state(type(self._members[name])):
+        if self._is_foreign(name):
             prefix = self._prefix(name)
-            for key in (key for key in state if isinstance(key, str)):
-                marked = next((f"{other}/" for other in self._members if key.startswith(f"{other}/")), "")
-                if marked == prefix:
+            marks = [f"{other}/" for other in self._members]
+            for key in state:
+                if isinstance(key, str) and next(filter(key.startswith, marks), "") == prefix:
                     share[key.removeprefix(prefix)] = state[key]
         return share
 
@@ -157,10 +174,11 @@ class MixedOptimizer(GroupFinder, ReducesMetrics, Optimizer):
 
     def _prefix(self, name: str) -> str:
         """Two classes may keep state under the same name, so the names of all but the first are marked."""
-        first = next(
-            (key for key, member in self._members.items() if not has_known_state(type(member))), name
-        )
-        return "" if name == first else f"{name}/"
+        return "" if name == next(filter(self._is_foreign, self._members), name) else f"{name}/"
+
+    def _is_foreign(self, name: str) -> bool:
+        """Another library's class may walk over all its state, or keep some under names of its own."""
+        return not type(self._members[name]).__module__.startswith(("torch.optim", "optfactory."))
 
 
 def member_for(optimizer: Optimizer, group: Group) -> Optimizer:

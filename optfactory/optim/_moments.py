@@ -7,22 +7,21 @@ a float32 moment, and a program that does not know them would take them for valu
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optfactory._torch_private import is_fsdp1_shard
+from optfactory._runtime.ranks import is_dtensor, is_flat_shard
 from optfactory.optim._blocks import CODE_DTYPES, SCALE_DTYPE, decoded, encode_into, scales_shape
-from optfactory.optim._codes import BLOCK, KINDS, SIGNED_NOT_FINITE, SQUARE, SQUARE_NOT_FINITE
+from optfactory.optim._codes import BLOCK, SIGNED_NOT_FINITE, SQUARE, SQUARE_NOT_FINITE, kind_of
 from optfactory.optim._options import Group, State
-from optfactory.optim._shards import is_dtensor, local_values, placed_like, shards_by_dim
+from optfactory.optim._shards import local_values, placed_like, shards_by_dim
 from optfactory.optim._slices import slices
 
 CODES, SCALES = "_codes", "_scales"
 """What the two keys add to the moment's."""
-_WHOLE = "_optfactory_whole"
 
 
 def moment_dtype(key: str, group: Group, weight: torch.dtype, is_coded: bool) -> torch.dtype:
@@ -37,9 +36,8 @@ def moment_dtype(key: str, group: Group, weight: torch.dtype, is_coded: bool) ->
 
 def takes_codes(param: Tensor) -> bool:
     """Whether `param` has rows, and each of its blocks lies on one rank."""
-    param = getattr(param, _WHOLE, param)
     shape = scales_shape(param.shape)
-    if shape is None or param.is_complex() or is_fsdp1_shard(param):
+    if shape is None or param.is_complex() or is_flat_shard(param):
         return False
     row = len(shape) - 1
     return not is_dtensor(param) or all(
@@ -48,21 +46,15 @@ def takes_codes(param: Tensor) -> bool:
     )
 
 
-def view_of_rows(param: Tensor, state: State, start: int, stop: int) -> tuple[Tensor, State]:
-    """Some of this rank's indices along dimension 0 as a parameter, and its moments, in the memory of the whole."""
-    view = local_values(param.detach())[start:stop].detach().requires_grad_()
-    setattr(view, _WHOLE, param)
-    scales = [key + SCALES for key in coded_keys(state)]
-    return view, {
-        key: local_values(value)[start:stop]
-        for key, value in state.items()
-        if isinstance(value, Tensor) and (value.shape == param.shape or key in scales)
-    }
+def nbytes(dtype: torch.dtype, shape: Sequence[int]) -> int:
+    scales = scales_shape(tuple(shape)) if dtype in CODE_DTYPES else None
+    return math.prod(shape) * dtype.itemsize + (math.prod(scales) * SCALE_DTYPE.itemsize if scales else 0)
 
 
-def coded_keys(state: Container[str]) -> list[str]:
+def coded_keys(state: Mapping[str, Any]) -> list[str]:
     """The moments that `state` has as codes and scales."""
-    return [key for key in KINDS if key + CODES in state and key + SCALES in state]
+    stems = (key.removesuffix(CODES) for key in state if isinstance(key, str) and key.endswith(CODES))
+    return [stem for stem in stems if stem + SCALES in state]
 
 
 def by_moment(state: Mapping[str, Any]) -> State:
@@ -110,7 +102,7 @@ def converted(saved: State, key: str, dtype: torch.dtype, param: Tensor) -> Stat
     """A moment of `saved` in `dtype`, on the device of `param` and laid out like it."""
     if key not in coded_keys(saved):
         if dtype not in CODE_DTYPES:
-            return {key: _laid_out_like(saved[key].to(param.device, dtype), param)}
+            return {key: laid_out_like(saved[key].to(param.device, dtype), param)}
         state = zeros(key, dtype, param)
         moment, codes, scales = map(local_values, (placed_like(saved[key], param), *state.values()))
         for part in slices(moment.shape):
@@ -120,12 +112,12 @@ def converted(saved: State, key: str, dtype: torch.dtype, param: Tensor) -> Stat
     holder = param if takes_codes(param) else torch.empty(0, device=param.device)
     codes, scales = (placed_like(saved[key + suffix], holder) for suffix in (CODES, SCALES))
     if dtype in CODE_DTYPES:
-        return {key + CODES: _laid_out_like(codes, param), key + SCALES: scales.contiguous()}
+        return {key + CODES: laid_out_like(codes, param), key + SCALES: scales.contiguous()}
     moment = torch.empty_like(codes, dtype=dtype)
     codes, scales, values = map(local_values, (codes, scales, moment))
     for part in slices(codes.shape):
         part.of(values).copy_(decoded(key, part.of(codes), part.of_scales(scales, codes.shape)))
-    return {key: _laid_out_like(placed_like(moment, param), param)}
+    return {key: laid_out_like(placed_like(moment, param), param)}
 
 
 def without_codes(state: State, param: Tensor, but: Container[str] = ()) -> State:
@@ -153,10 +145,10 @@ def finite_unless_marked(codes: Tensor) -> Tensor:
 
 
 def _code_dtype(key: str) -> torch.dtype:
-    return torch.uint8 if KINDS[key] == SQUARE else torch.int8
+    return torch.uint8 if kind_of(key) == SQUARE else torch.int8
 
 
-def _laid_out_like(moment: Tensor, param: Tensor) -> Tensor:
+def laid_out_like(moment: Tensor, param: Tensor) -> Tensor:
     """A kernel needs a moment's elements in the same order in memory as its weight's."""
     if moment.stride() == param.stride():
         return moment

@@ -16,9 +16,13 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
 from optfactory._model.layouts import Layout, has_experts, output_dim, shape_fault
-from optfactory._torch_private import is_fsdp1_shard
+from optfactory._runtime.discovery import DdpFinder
+from optfactory._runtime.engines import FSDP1_SHARDS
+from optfactory._runtime.needs import NEEDS, refuse_unmet
+from optfactory._runtime.ranks import is_distributed, is_dtensor, is_flat_shard
 from optfactory.optim import _kernels
 from optfactory.optim._arithmetic import Coefficients, Formula
+from optfactory.optim._base import Update
 from optfactory.optim._batch import Batch
 from optfactory.optim._elementwise import ElementwiseOptimizer, Phase, descent
 from optfactory.optim._groups import is_named
@@ -39,9 +43,7 @@ from optfactory.optim._options import (
     one_of,
 )
 from optfactory.optim._owners import Axis, Cut, Piece, mesh_axes, orthogonalize_on_owners
-from optfactory.optim._replicas import DdpFinder
 from optfactory.optim._sgdw import HEAVY_BALL, NESTEROV, SGD
-from optfactory.optim._shards import is_distributed, is_dtensor
 
 AdjustLr = Literal["match_rms_adamw", "original"]
 Replicas = Literal["auto", "all", "none"]
@@ -49,7 +51,6 @@ Replicas = Literal["auto", "all", "none"]
 PARAM_LAYOUTS = "param_layouts"
 """A group's key for what the model says: by name, the layouts that shapes do not imply. It is JSON text, since
 checkpoint tools take a mapping apart at the dots in its keys."""
-NO_FSDP1 = "FSDP1 has flattened it, and Muon needs its matrices. Shard the model with fully_shard (FSDP2)."
 
 _SIZE = number("a whole number above 0", lambda value: value > 0, int)
 _FINITE = number("a finite number", math.isfinite)
@@ -101,7 +102,7 @@ class DecoupledMuon(ElementwiseOptimizer):
         "replicas": one_of(*get_args(Replicas)),
     }
 
-    _steps_rows_apart = False
+    _is_elementwise = False
     _ddp: DdpFinder | None = None
     _last_step: Mapping[int, _Weight] = {}
     """By the parameter's `id`, for the monitor, which may be handed a parameter without its name."""
@@ -162,19 +163,16 @@ class DecoupledMuon(ElementwiseOptimizer):
         """With these, SGD keeps an average of the gradients, and leaves its direction in place of a weight."""
         return 0.0, -1.0, descent(group) * (1 - group["momentum"]), group["momentum"], 1.0
 
-    def _update(self) -> None:
+    def _checked_update(self) -> Update:
         weights = [weight for group in self.param_groups for weight in self._weights(group)]
-        batches = [batch for group in self.param_groups for batch in self._gather(group)]
-        if self.backend == "fused":
-            for batch in batches:
-                _kernels.choose(self.backend, batch)  # A refusal must come before any change.
+        return functools.partial(self._take_rounds, weights, self._checked_batches())
+
+    def _take_rounds(self, weights: list[_Weight], batches: list[Batch]) -> None:
+        self._count_step(batches)
         rounds = list(_rounds(weights))
         round_of = {id(weight.param): at for at, members in enumerate(rounds) for weight in members}
         parts = defaultdict(list)
         for batch in batches:
-            if self._has_counter(batch.group, batch.key.dtypes[1:]):
-                for state in batch.states:
-                    state["step"] = state.get("step", 0) + 1
             for at, part in batch.split(round_of[id(param)] for param in batch.params):
                 parts[at].append(part)
         for at, members in enumerate(rounds):
@@ -205,11 +203,12 @@ class DecoupledMuon(ElementwiseOptimizer):
                 key=first,
                 columns=[grads, column, *moments],
                 memory=None,
-                grad_factor=self._grad_factor,
             )
             before.append((averaging, self._coefficients(batch.group, 0)))
-            moving = replace(batch, key=last, columns=[column, values], scales=[], memory=None)
-            after.append((moving, (*self._keep_and_lr(batch.group), 1.0)))
+            moving = replace(
+                batch, key=last, columns=[column, values], scales=[], memory=None, grad_factor=None
+            )
+            after += [(part, (*self._keep_and_lr(part.group), 1.0)) for part in self._by_rows(moving)]
         _kernels.update(self.backend, before)
         pieces = [piece for weight in weights for piece in weight.pieces(directions[id(weight.param)])]
         _orthogonalize(pieces, weights[0].axes)
@@ -222,8 +221,8 @@ class DecoupledMuon(ElementwiseOptimizer):
         known: dict[object, tuple[bool, Treatment, int]] = {}
         has_ranks = is_distributed() and dist.get_world_size() > 1
         for name, param in zip(names, group["params"], strict=True):
-            if param.requires_grad and is_fsdp1_shard(param):  # Also where it has no gradient.
-                raise ValueError(f"{name or 'A parameter'}: {NO_FSDP1}")
+            if param.requires_grad and is_flat_shard(param):  # Also where it has no gradient.
+                refuse_unmet({name or "A parameter": NEEDS["an algorithm for matrices"]}, FSDP1_SHARDS)
             if not param.requires_grad or param.grad is None:
                 continue
             layout = group["layout"] or from_model.get(name)

@@ -17,6 +17,7 @@ class NoOp(BaseOptimizer):
     """Changes no weight and keeps no state, for a trainer that must have an optimizer."""
 
     decay = None
+    _is_elementwise = True
     _allowed: ClassVar[Mapping[str, Allowed]] = {}
 
     def __init__(self, params: ParamsT) -> None:

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optfactory._runtime.ranks import is_dtensor
 from optfactory.optim._matrices import Treatment, orthogonalize_each
-from optfactory.optim._shards import is_dtensor
 
 
 class Axis(NamedTuple):
@@ -47,7 +47,10 @@ class Piece(NamedTuple):
 def mesh_axes(
     param: Tensor, has_experts: bool, shares_copies: bool
 ) -> tuple[tuple[Axis, ...], tuple[Cut, ...]]:
-    """The axes of a DTensor, in the order in which it is put together. One that only deals out experts is none."""
+    """The axes of a DTensor, in the order in which it is put together.
+
+    Skip a mesh dimension that shards only the expert axis: each rank still has whole matrices.
+    """
     assert is_dtensor(param)
     mesh, shape = param.device_mesh, list(param.shape)
     copies: list[Axis] = []

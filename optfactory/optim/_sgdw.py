@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from optfactory.optim._arithmetic import Coefficients, Formula, heavy_ball, nesterov, sgd
+from optfactory.optim._codes import LINEAR, moment
 from optfactory.optim._elementwise import ElementwiseOptimizer, Phase, descent
 from optfactory.optim._options import (
     COMMON,
@@ -25,8 +26,8 @@ from optfactory.optim._options import (
 )
 
 SGD = Formula(sgd, (), coefficients=3)
-HEAVY_BALL = Formula(heavy_ball, ("momentum_buffer",), coefficients=5)
-NESTEROV = Formula(nesterov, ("momentum_buffer",), coefficients=5)
+HEAVY_BALL = Formula(heavy_ball, (moment("momentum_buffer", LINEAR),), coefficients=5)
+NESTEROV = Formula(nesterov, HEAVY_BALL.moments, coefficients=5)
 
 
 class DecoupledSGDW(ElementwiseOptimizer):

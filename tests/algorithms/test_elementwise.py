@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from optfactory._algorithms.elementwise import is_elementwise
-from optfactory._algorithms.factory import OptimizerFactory
 from optfactory._algorithms.registry import find_class
+from optfactory._algorithms.traits import traits_of
 from optfactory._problems import Place
 
 ELEMENTWISE = [
@@ -25,6 +24,6 @@ WHOLE += ["muon"] if hasattr(torch.optim, "Muon") else []
 @pytest.mark.parametrize("name", ELEMENTWISE + WHOLE)
 def test_a_trial_tells_which_algorithms_need_whole_tensors(name, lr):
     random_state = torch.get_rng_state()
-    factory = OptimizerFactory(find_class(name, Place())[1], {"lr": lr, "weight_decay": 1e-4})
-    assert is_elementwise(factory, {}) == (name in ELEMENTWISE)
+    traits = traits_of(find_class(name, Place())[1], {"lr": lr, "weight_decay": 1e-4}, {})
+    assert traits.is_elementwise == (name in ELEMENTWISE)
     assert torch.equal(torch.get_rng_state(), random_state)

@@ -33,7 +33,8 @@ def build(key: KernelKey, measures: bool) -> Launch:
     formula: Any = key.formula.measure if measures else key.formula.update
     task = translate(_task, {"LOOP": _loop(key, measures)}, numba.njit)
     modules = (_arithmetic, _codes, cpu_blocks, cpu_lanes, cpu_loop, table, sys.modules[formula.__module__])
-    variant = (formula.__qualname__, measures, key.dtypes, key.stochastic, key.formula.coefficients)
+    kinds = tuple(map(_codes.kind_of, key.formula.moments))
+    variant = (formula.__qualname__, measures, key.dtypes, kinds, key.stochastic, key.formula.coefficients)
     compiled = compile_cached(
         functools.partial(numba.cfunc, _SIGNATURE, error_model="numpy"), task, variant, *modules
     )

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import reduce
 
 from torch import Tensor
 
 from optfactory._torch_private import layout_check
-from optfactory.optim._batch import Memory, has_its_memory, is_uniform, read_memory
+from optfactory.optim._batch import Memory, as_memory, is_uniform
+from optfactory.optim._memory import is_freed, storage_sizes
 
 
 @dataclass
 class MemoryLayout:
     still_holds: Callable[..., bool]
     sizes: list[int]
-    last_seen: Memory | None = None
-    """Addresses that were found to have their memory. A storage that is freed or shrunk gets another."""
+    storage_sizes: list[int] | None = None
+    """As they were when all were last found large enough. A shrunk storage may come back at its old address."""
+    addresses: list[int] | None = None
+    memory: Memory | None = None
 
 
 # A key only says which layout to try. The check decides, so a reused id does no harm.
@@ -27,7 +31,7 @@ _MOST_LAYOUTS = 4096
 
 def locate(columns: list[list[Tensor]], scales: Sequence[list[Tensor]] = ()) -> Memory | None:
     """The sizes and addresses of uniform columns of tensors that have their memory, or None for any others."""
-    tensors = list(chain(*columns, *scales))
+    tensors: list[Tensor] = reduce(operator.iadd, (*columns, *scales), [])
     key = id(columns[-1][0]), len(tensors), len(columns)
     layout = _layouts.get(key)
     if not (layout and layout.still_holds(*tensors)):
@@ -36,10 +40,10 @@ def locate(columns: list[list[Tensor]], scales: Sequence[list[Tensor]] = ()) -> 
         if len(_layouts) >= _MOST_LAYOUTS:
             _layouts.clear()
         layout = _layouts[key] = MemoryLayout(layout_check(tensors), list(map(Tensor.numel, columns[1])))
-    memory = read_memory(layout.sizes, tensors)
-    if layout.last_seen is not None:
-        tensors = [tensors[at] for at in (memory[1:] != layout.last_seen[1:]).ravel().nonzero()[0].tolist()]
-    if not all(map(has_its_memory, tensors)):
-        return None
-    layout.last_seen = memory
-    return memory
+    if (sizes := storage_sizes(tensors)) != layout.storage_sizes:
+        if any(map(is_freed, tensors)):
+            return None
+        layout.storage_sizes = sizes
+    if (addresses := list(map(Tensor.data_ptr, tensors))) != layout.addresses:
+        layout.addresses, layout.memory = addresses, as_memory(layout.sizes, addresses)
+    return layout.memory

@@ -1,0 +1,301 @@
+"""What an optimizer class does. Ours declare it, and any other shows it in a trial when it is first asked."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optfactory._algorithms.arguments import read_arguments
+from optfactory._algorithms.trial import Trial, small_tensor
+from optfactory._spec.algorithm import Decay
+from optfactory.optim._base import BaseOptimizer
+from optfactory.optim._moments import by_moment
+from optfactory.optim._options import Group, State
+from optfactory.optim._schema import Schema
+
+_SECOND_MOMENT = re.compile(r"(^|_)(sq|square|var|variance|sum)($|_)")
+# The other classes of torch.optim add the decay to the gradient, unless told otherwise.
+_SCALED_IN_TORCH = ("AdamW", "Adafactor", "Muon")
+_MOST_CACHED = 1024
+_cached: dict[tuple[type, str], Traits] = {}
+
+
+def traits_of(cls: type[Optimizer], arguments: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
+    """For a class with its constructor's `arguments`, in a group with these `options`."""
+    key = cls, repr((arguments, options))
+    if key not in _cached:
+        if len(_cached) >= _MOST_CACHED:
+            _cached.clear()
+        kind = _TorchTraits if is_torchs(cls) else Traits
+        if issubclass(cls, BaseOptimizer):
+            kind = _OwnTraits if cls.__module__.startswith("optfactory.") else _SubclassTraits
+        _cached[key] = kind(Trial(cls, dict(arguments), dict(options)))
+    return _cached[key]
+
+
+def is_torchs(cls: type) -> bool:
+    return cls.__module__.startswith("torch.optim")
+
+
+class Traits:
+    """Of another library's class. One that cannot take a trial, say for want of a GPU, is taken to be ordinary."""
+
+    writes_into_groups = True
+    """Whether it may keep counters in its groups, or rewrite their options."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.cls, self._trial = trial.cls, trial
+        self._schemas: dict[object, Schema | None] = {}
+
+    # Options.
+
+    @cached_property
+    def defaults(self) -> Mapping[str, Any]:
+        """What its constructor makes of the arguments. Raises what that raises for them, or for the options."""
+        return self._trial.run([small_tensor()]).defaults
+
+    def as_constructed(self, options: Mapping[str, Any]) -> Group:
+        """These of its arguments, for a group. A constructor may change one, as GrokFastAdamW rescales `lr`."""
+        if self.writes_into_groups:
+            with suppress(Exception):  # A scale may have taken lr to a value that only a group may have.
+                changed = options.keys() & self._trial.arguments.keys() & self.defaults.keys()
+                return {**options, **{key: copy.deepcopy(self.defaults[key]) for key in changed}}
+        return dict(options)
+
+    @cached_property
+    def keys_after_a_step(self) -> Group:
+        """A group as one step leaves it. Some classes add their count of steps only then."""
+        with suppress(Exception):
+            group = self._trial.run([small_tensor()], [1.0]).param_groups[0]
+            return {key: value for key, value in group.items() if key != "params"}
+        return {}
+
+    @cached_property
+    def decay(self) -> Decay | None:
+        """None where it has no `weight_decay`, or applies it in its own way."""
+        if "weight_decay" not in read_arguments(self.cls)[0]:
+            return None
+        if not is_torchs(self.cls) and _decay_ignores_size_of_rate(self.cls):  # type: ignore[arg-type]
+            return "decoupled"
+        owner = next(base for base in self.cls.__mro__ if "step" in vars(base) or is_torchs(base))
+        if owner is Optimizer or not is_torchs(owner):
+            return None
+        is_scaled = owner.__name__ in _SCALED_IN_TORCH or self._trial.arguments.get("decoupled_weight_decay")
+        return "scaled" if is_scaled else "gradient"
+
+    # The step.
+
+    @cached_property
+    def follows_lr(self) -> bool:
+        """False for a class that reads `lr` only in its first step, as Rprop does, or never."""
+        return self._slows_down(first_group=0, at_step=1)
+
+    @cached_property
+    def takes_several_rates(self) -> bool:
+        """False for a class that refuses or ignores a second group's own `lr`, as Prodigy does."""
+        return self._slows_down(first_group=-1, at_step=0)
+
+    @cached_property
+    def takes_split_groups(self) -> bool:
+        """False also for a class that needs just the groups that it was made with, as AdaBound does."""
+        return self.follows_lr and self._slows_down(first_group=-1, at_step=0, adds_a_group=True)
+
+    def _slows_down(self, first_group: int, at_step: int, adds_a_group: bool = False) -> bool:
+        """Whether the last group moves otherwise if the groups from `first_group` on get a lower `lr`."""
+
+        def last_weight(factor: float, adds_a_group: bool) -> Tensor | None:
+            def change_groups(step: int, groups: list[Group]) -> None:
+                if step == at_step:
+                    if adds_a_group:
+                        groups.append(
+                            groups[-1] | {"params": [small_tensor(2, torch.float64).requires_grad_()]}
+                        )
+                    for group in groups[first_group:]:
+                        group["lr"] = group["lr"] * factor
+
+            with suppress(Exception):
+                weights = [small_tensor(2, torch.float64) for _ in range(2)]
+                weight: Tensor = self._trial.run(weights, [1.0] * 3, change_groups).param_groups[-1][
+                    "params"
+                ][0]
+                return weight
+            return None
+
+        if (usual := last_weight(1.0, adds_a_group)) is None:
+            return not adds_a_group or last_weight(1.0, adds_a_group=False) is None
+        slowed = last_weight(1e-3, adds_a_group)
+        return slowed is not None and (not torch.equal(usual, slowed) or not usual.any())
+
+    @cached_property
+    def is_elementwise(self) -> bool:
+        """Whether two matrices move as they do when joined, cut elsewhere and given to two optimizers."""
+        generator = torch.Generator().manual_seed(0)
+        # The first row is the weights, and the others are gradients. The two matrices differ in scale.
+        values = torch.randn(5, 48, generator=generator, dtype=torch.float32, device="cpu")
+        values[:, :24] *= 8
+        try:
+            expected = self._moves([values[:, :24].reshape(-1, 6, 4), values[:, 24:].reshape(-1, 3, 8)])
+        except Exception:
+            return True
+        try:
+            found = torch.cat([self._moves([part]) for part in values.tensor_split([16], 1)])
+        except Exception:
+            return False
+        # A small rate moves a weight by only a few units in its last place.
+        slack = 1e-3 * expected.abs().max() + 4 * torch.finfo(torch.float32).eps * values[0].abs()
+        return not ((found - expected).abs() > slack).any()
+
+    def _moves(self, series: Sequence[Tensor]) -> Tensor:
+        def raise_rates(step: int, groups: list[Group]) -> None:
+            for group in groups:
+                if step == 0 and group.get("lr") is not None and group["lr"] < 1e-2:
+                    group["lr"] = 1e-2  # So that the differences stand out from rounding.
+
+        weights, *gradients = ([tensor.clone() for tensor in row] for row in zip(*series, strict=True))
+        self._trial.run(weights, gradients, raise_rates)
+        return torch.cat(
+            [(weight.detach() - start[0]).flatten() for weight, start in zip(weights, series, strict=True)]
+        )
+
+    def refusal_of(self, is_sparse: bool) -> str:
+        """What it raises in a step with a sparse gradient, or with a dense one, if that is the reason."""
+        return self._refusals[is_sparse]
+
+    @cached_property
+    def _refusals(self) -> dict[bool, str]:
+        refusals = {False: "", True: ""}
+        for grad in (small_tensor() + 1, (small_tensor() + 1).to_sparse(1)):
+            try:
+                self._trial.run([small_tensor()], [[grad]])
+            except Exception as error:
+                refusals[grad.is_sparse] = str(error) if "sparse" in str(error).lower() else ""
+        return refusals
+
+    # State.
+
+    def first_state(self, like: Tensor) -> State | None:
+        """What one step leaves in the state of a parameter like this one. None if the class needs more to step."""
+        with suppress(Exception):  # It may need a closure, second derivatives or a GPU.
+            return dict(self._trial.run([like.detach().clone()], [0.0]).state_dict()["state"].get(0, {}))
+        return None
+
+    def state_when_built(self, like: Tensor) -> State:
+        """Nothing, but for a class such as Adagrad, which makes its state only in its constructor."""
+        if not self._makes_state_when_built:
+            return {}
+        twin = like.detach().clone()
+        return dict(self._trial.run([twin]).state.get(twin, {}))
+
+    @cached_property
+    def _makes_state_when_built(self) -> bool:
+        return any(isinstance(key, Tensor) for key in self._trial.run([small_tensor()]).state)
+
+    def schema(self, shape: Sequence[int], dtype: torch.dtype, device: str = "cpu") -> Schema | None:
+        """Of a parameter's state. On the meta device it costs no memory, but some classes cannot step there."""
+        if (key := (tuple(shape), dtype, device)) not in self._schemas:
+            self._schemas[key] = self._find_schema(tuple(shape), dtype, device)
+        return self._schemas[key]
+
+    def _find_schema(self, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Schema | None:
+        like = torch.ones(shape, dtype=dtype, device=device)
+        state = self.first_state(like)
+        return None if state is None else Schema.of(state, like, is_exact=False)
+
+    def schema_to_check(self, state: State, param: Tensor) -> Schema | None:
+        """A class may choose its state by a tensor's size, so a small trial serves only where it finds no fault."""
+        small = self.schema(small_tensor(param.ndim).shape, torch.float32)
+        if small is None or not (small.missing_keys(state) or small.wrong_value(state, param)):
+            return small
+        return self.schema(param.shape, param.dtype)
+
+    def as_checked(self, state: State) -> State:
+        """Saved state in the form that the schema describes."""
+        return state
+
+    def second_moments(self, dtype: str) -> list[str]:
+        """The keys under which it keeps squares of gradients in `dtype`, beside weights of that dtype."""
+        schema = self.schema(small_tensor().shape, getattr(torch, dtype))
+        fields = schema.fields.items() if schema else ()
+        return [key for key, field in fields if field == getattr(torch, dtype) and _SECOND_MOMENT.search(key)]
+
+
+class _TorchTraits(Traits):
+    """The state of torch's classes depends only on the options and the number of dimensions."""
+
+    writes_into_groups = False
+
+    def _find_schema(self, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Schema | None:
+        small = small_tensor(len(shape), dtype)
+        if shape != small.shape:
+            schema = self.schema(small.shape, dtype)
+            return schema and schema.resized(shape)
+        state = self.first_state(small)
+        return None if state is None else Schema.of(state, small)
+
+    def schema_to_check(self, state: State, param: Tensor) -> Schema | None:
+        return self.schema(param.shape, torch.float32)
+
+
+class _SubclassTraits(Traits):
+    """A user's subclass of one of ours declares its state, but may have changed the step."""
+
+    cls: type[BaseOptimizer]
+
+    @cached_property
+    def decay(self) -> Decay | None:
+        return self.cls.decay if "weight_decay" in read_arguments(self.cls)[0] else None
+
+    @cached_property
+    def is_elementwise(self) -> bool:
+        return self.cls._is_elementwise and super().is_elementwise
+
+    @cached_property
+    def _instance(self) -> Any:
+        return self._trial.run([small_tensor(0)])
+
+    def first_state(self, like: Tensor) -> State | None:
+        state: State = self._instance._new_state(like, self._instance.param_groups[0])
+        return state
+
+    def _find_schema(self, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Schema | None:
+        like = torch.empty(shape, dtype=dtype, device="meta")
+        schema: Schema = self._instance._schema(self._instance.param_groups[0], like)
+        return schema
+
+    def schema_to_check(self, state: State, param: Tensor) -> Schema | None:
+        return self.schema(param.shape, param.dtype)
+
+    def as_checked(self, state: State) -> State:
+        with suppress(
+            TypeError, ValueError, RuntimeError
+        ):  # The check then names the value of the wrong type.
+            state = self._instance._upgrade_state(state)
+        return by_moment(state)
+
+
+class _OwnTraits(_SubclassTraits):
+    writes_into_groups = False
+    follows_lr = takes_several_rates = takes_split_groups = True
+
+    @cached_property
+    def is_elementwise(self) -> bool:
+        return self.cls._is_elementwise
+
+
+@cache
+def _decay_ignores_size_of_rate(cls: type[Optimizer]) -> bool:
+    """Whether a step with no gradient takes `weight_decay` of a weight away, as Composer's classes do."""
+    decay, weight = 2**-14, small_tensor() + 1
+    with suppress(Exception):  # A class that cannot take this step is not one of those.
+        Trial(cls, {"lr": 1e-2, "weight_decay": decay}).run([weight], [0.0])
+        return math.isclose(1 - weight.mean().item(), decay, rel_tol=0.01)
+    return False

@@ -1,0 +1,94 @@
+"""Put a checkpoint into the live optimizer's order, and have the class load that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import StateDict
+
+from optfactory._algorithms.groups import Algorithms
+from optfactory._algorithms.traits import Traits
+from optfactory._checkpoint.reading import Checkpoint, SavedParam
+from optfactory._checkpoint.record import CHECKPOINT
+from optfactory._runtime.ranks import is_dtensor
+from optfactory._spec.keys import RESERVED_GROUP_KEYS
+from optfactory.optim._groups import entries
+from optfactory.optim._moments import laid_out_like
+from optfactory.optim._options import Group, State
+from optfactory.optim._shards import placed_like
+
+
+def traits_as_saved(group: Group, saved: Group, algorithms: Algorithms) -> Traits:
+    """Those of the live group's algorithm, under the saved group's options."""
+    traits = algorithms.traits(
+        group | {key: value for key, value in saved.items() if key not in RESERVED_GROUP_KEYS}
+    )
+    try:
+        traits.defaults  # noqa: B018  # The constructor is tried here.
+    except (ValueError, TypeError) as error:
+        raise CHECKPOINT.error(f"{algorithms.name(group)} refuses its settings: {error}") from error
+    return traits
+
+
+def has_other_algorithm(saved: SavedParam, algorithm: str) -> bool:
+    """A library may move a class between its modules, so only the ends of an import path count."""
+    now, then = algorithm.split("."), saved.group.get("optimizer", algorithm).split(".")
+    return (then[0], then[-1]) != (now[0], now[-1])
+
+
+def fitted(
+    checkpoint: Checkpoint, states: Mapping[str, State], groups: Sequence[Group], algorithms: Algorithms
+) -> StateDict:
+    """A state dict of `groups`, which still hold the live parameters, with the `states` of those that have one."""
+    listed = {param.key for param in checkpoint.params}
+    state = {key: value for key, value in checkpoint.state_dict["state"].items() if key not in listed}
+    numbered, first = [], 0
+    for group in groups:
+        traits = algorithms.traits(group)
+        for key, (name, param) in enumerate(zip(group["param_names"], group["params"], strict=True), first):
+            if found := states.get(name) or traits.state_when_built(param):
+                state[key] = {part: _stored_like(value, param) for part, value in found.items()}
+        numbered.append(group | {"params": list(range(first, first + len(group["params"])))})
+        first += len(group["params"])
+    return {**checkpoint.state_dict, "state": state, "param_groups": numbered}
+
+
+def _stored_like(value: Any, param: Tensor) -> Any:
+    """A moment is sharded as its parameter is. Fused kernels also need its elements in the same order in memory."""
+    if not isinstance(value, Tensor) or not value.ndim or value.shape != param.shape:
+        return value
+    if is_dtensor(value) != is_dtensor(param):
+        value = placed_like(value, param)
+    return laid_out_like(value, param) if type(value) is Tensor and not value.is_sparse else value
+
+
+def load_fitted(optimizer: Optimizer, state_dict: StateDict, *args: Any, **kwargs: Any) -> Any:
+    result = type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
+    for key, (_, param, _) in enumerate(entries(optimizer)):
+        if key in state_dict["state"] and param in optimizer.state:
+            _undo_casts(optimizer.state[param], state_dict["state"][key], param)
+    return result
+
+
+def _undo_casts(loaded: State, saved: State, param: Tensor) -> None:
+    """torch casts all state but `step` to its parameter's dtype, and garbles text.
+
+    Beside bfloat16 weights that rounds running scalars such as NAdam's `mu_product`, and the resumed run
+    parts from the unbroken one. Masks and indices would come back as floats.
+    """
+    for key, value in saved.items():
+        cast = loaded.get(key)
+        if isinstance(value, str) and isinstance(cast, str):
+            loaded[key] = value
+        elif (
+            isinstance(value, Tensor)
+            and isinstance(cast, Tensor)
+            and key != "step"
+            and value.dtype != cast.dtype
+        ):
+            is_real = value.is_floating_point() or value.is_complex()
+            is_running_scalar = value.ndim == 0 and param.ndim > 0
+            loaded[key] = value.to(cast.device) if is_running_scalar or not is_real else cast

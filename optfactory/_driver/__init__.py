@@ -1,0 +1,1 @@
+"""Building the optimizer, and the driver that takes it through its steps, saves and loads."""

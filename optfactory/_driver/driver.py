@@ -1,0 +1,260 @@
+"""The driver takes an optimizer through its run: `step()` is `update`, and then `advance`."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator, Set
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from optfactory._audits.audit import View
+from optfactory._audits.auditor import Auditor
+from optfactory._checkpoint.dcp import KEYS_IN_LIVE_GROUPS, DcpSession
+from optfactory._checkpoint.progress import SavedProgress, control_keys, count_keys, stage_keys
+from optfactory._checkpoint.schedulers import realign_schedulers
+from optfactory._controls.control import Control, SkipStep, Step, control_class
+from optfactory._driver.features import needs_of, refuse_what_lacks
+from optfactory._driver.flags import rename_replaced, set_flags
+from optfactory._driver.norm_statistics import hold_new_norms
+from optfactory._driver.rates import refuse_second_scheduler, write_rates
+from optfactory._driver.rows import take_rows
+from optfactory._driver.update import arrange_update
+from optfactory._model.inventory import named_parameters
+from optfactory._problems import some, warn
+from optfactory._runtime.discovery import lacks_in_step
+from optfactory._runtime.needs import Capability
+from optfactory._setup import Setup
+from optfactory._timeline.progress import Progress
+from optfactory._torch_private import never_compiled, not_compiled_itself, step_without_hooks
+from optfactory.optim._base import refuse_capture
+from optfactory.optim._groups import entries
+
+_MOST_SKIPS_IN_A_ROW = 100
+
+
+class Driver:
+    """It holds no reference to its optimizer, which passes itself to each call. Only its methods change it."""
+
+    def __init__(self, setup: Setup, progress: Progress, model: nn.Module | None = None) -> None:
+        self.model, self.progress = model, progress
+        self.controls: dict[str, Control] = {}
+        self.auditor, self.dcp = Auditor(), DcpSession(model)
+        self.last_load: SavedProgress | None = None
+        """What a checkpoint held, from its load until the next step."""
+        self.forcing = 0
+        """How many `all_stages_trainable` blocks are open."""
+        self._written_rates: dict[str, float] = {}
+        self._take_setup(setup)
+
+    def _take_setup(self, setup: Setup) -> None:
+        self.setup, self.plan = setup, setup.timeline.at(self.progress, setup.length)
+        self.controls = {
+            key: self.controls.get(key) or control_class(key)(v) for key, v in setup.controls.items()
+        }
+        needs = frozenset[Capability]().union(*needs_of(setup).values())
+        self._runs_python_in_each_step = bool(setup.timeline.stages) or Capability.ONE_CALL_A_STEP in needs
+
+    @property
+    def counts_steps(self) -> bool:
+        """Whether a checkpoint needs the counts of steps and skips."""
+        return self.setup.timeline.is_scheduled or any(
+            control.counts_steps for control in self.controls.values()
+        )
+
+    # The step.
+
+    @not_compiled_itself
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """The arguments are those of the class's own step."""
+        step = self._begin(optimizer)
+        try:
+            result = self._update(step, None, args, kwargs)
+        except SkipStep as skip:
+            self._count_skip(optimizer, skip)
+            return step.loss
+        self.advance(optimizer)
+        return result
+
+    def update(self, optimizer: Optimizer, params: Set[Tensor]) -> None:
+        """Move only these parameters, as the coming step would."""
+        self._update(self._begin(optimizer), params, (), {})
+
+    @never_compiled
+    def advance(self, optimizer: Optimizer) -> None:
+        """Count a step. The next stage may begin here."""
+        self.auditor.age, self.last_load = self.auditor.age + 1, None
+        self.move_to(optimizer, self.setup.timeline.advance(self.progress, self.setup.length))
+
+    @never_compiled
+    def _begin(self, optimizer: Optimizer) -> Step:
+        if self._runs_python_in_each_step:
+            refuse_capture("A step with stages, a schedule, monitoring or skipping")
+        if self.setup.runtime.not_ready:
+            raise RuntimeError(self.setup.runtime.not_ready)
+        if self.auditor.age == 0:
+            self._catch_up(optimizer)
+        self._enforce_rates(optimizer)  # L-BFGS reads them before it calls its closure.
+        return Step(optimizer, self.setup, self.progress, self.plan)
+
+    @not_compiled_itself
+    def _update(
+        self, step: Step, only: Set[Tensor] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        known = len(step.optimizer.state)
+        states = [copy.deepcopy(control.state) if control.state else {} for control in self.controls.values()]
+        try:
+            with step.cleanup:
+                if not callable(closure := args[0] if args else kwargs.get("closure")):
+                    self._prepare(step, only, None)
+                elif args:
+                    args = (functools.partial(self._evaluate, closure, step), *args[1:])
+                else:
+                    kwargs = {**kwargs, "closure": functools.partial(self._evaluate, closure, step)}
+                result = step_without_hooks(type(step.optimizer))(step.optimizer, *args, **kwargs)
+        except SkipStep:
+            raise
+        except Exception:
+            # A refused step leaves no state behind, neither a control's nor that of a parameter's first step.
+            for key in list(step.optimizer.state)[known:]:
+                del step.optimizer.state[key]
+            for control, state in zip(self.controls.values(), states, strict=True):
+                control.state = state
+            raise
+        self._finish(step)
+        return result
+
+    def _evaluate(self, closure: Callable[..., Any], step: Step, /, *args: Any, **kwargs: Any) -> Any:
+        """The closure makes the gradients, so the controls follow it. It sees the groups as they usually are."""
+        step.cleanup.close()
+        loss = closure(*args, **kwargs)
+        self._enforce_rates(step.optimizer)
+        self._prepare(step, None, loss)
+        return loss
+
+    @never_compiled
+    def _prepare(self, step: Step, only: Set[Tensor] | None, loss: Any) -> None:
+        optimizer, plan = step.optimizer, step.plan
+        step.take_gradients(loss)
+        if self.forcing:  # Frozen parameters then have gradients, but must not move.
+            for name, param, _ in entries(optimizer):
+                if name in plan.frozen:
+                    param.grad = None
+        if step.evaluation == 1:
+            self.auditor.before_update(functools.partial(self.view, optimizer))
+        rows = take_rows(optimizer, plan.rows, self.setup.elsewhere) if plan.rows else {}
+        for control in self.controls.values():
+            control.before(step)
+        arrange_update(step, rows, only)
+
+    @never_compiled
+    def _finish(self, step: Step) -> None:
+        self.auditor.after_update(step.optimizer)
+        for control in self.controls.values():
+            control.after(step)
+
+    @never_compiled
+    def _count_skip(self, optimizer: Optimizer, skip: SkipStep) -> None:
+        if skip.cause is None:
+            return
+        self.move_to(optimizer, self.progress.skipped())
+        if (skips := self.progress.skipped_in_a_row) >= _MOST_SKIPS_IN_A_ROW:
+            raise RuntimeError(
+                f"{skip.cause()}, and {skips} steps in a row have been skipped. "
+                "Check the data and the weights, and that zero_grad() is called after a skipped step too."
+            ) from None
+
+    @never_compiled
+    def _enforce_rates(self, optimizer: Optimizer) -> None:
+        if self.setup.timeline.is_scheduled:
+            refuse_second_scheduler(optimizer.param_groups, self._written_rates)
+            self._written_rates = write_rates(optimizer.param_groups, self.plan)
+
+    def _catch_up(self, optimizer: Optimizer) -> None:
+        """Between a build or a load and the next step, other code wraps the model and restores its schedulers."""
+        self.refresh_names(optimizer)
+        refuse_what_lacks(self.setup, lacks_in_step(optimizer))
+        # DeepSpeed's ZeRO shows a step only one of the groups.
+        if self.last_load and len(optimizer.param_groups) >= len(self.setup.algorithms.planned_options):
+            realign_schedulers(optimizer)
+        if self.model is not None and self.setup.holds_norm_statistics:
+            hold_new_norms(self.model, {entry.param for entry in entries(optimizer)})
+
+    def view(self, optimizer: Optimizer) -> View:
+        return View(optimizer, self.model, self.setup, self.progress, self.auditor.age)
+
+    # Progress.
+
+    def move_to(self, optimizer: Optimizer, progress: Progress) -> None:
+        """Bring the flags and the groups in line with `progress`."""
+        was = self.progress.stage, self.plan.frozen
+        self.progress, self.plan = progress, self.setup.timeline.at(progress, self.setup.length)
+        if was != (progress.stage, self.plan.frozen):
+            self.apply_flags(optimizer)
+        self.write_groups(optimizer)
+
+    def go_on_with(
+        self, optimizer: Optimizer, setup: Setup, progress: Progress, load: SavedProgress | None
+    ) -> None:
+        """After a load, or once a trainer has stated its runtime anew."""
+        self.progress, self.last_load = setup.timeline.settle(progress, setup.length), load
+        self._take_setup(setup)
+        self.apply_flags(optimizer)
+        self.auditor.age = 0
+        self.write_groups(optimizer)
+
+    def write_groups(self, optimizer: Optimizer) -> None:
+        """The groups hold all that a resume needs, and the learning rates of the coming step."""
+        timeline, counts_steps = self.setup.timeline, self.counts_steps
+        keys = control_keys({key: control.state for key, control in self.controls.items() if control.state})
+        keys |= stage_keys(self.progress) if timeline.stages else {}
+        keys |= count_keys(self.progress) if counts_steps else {}
+        if keys:
+            for group in optimizer.param_groups:
+                group.update(KEYS_IN_LIVE_GROUPS | keys)
+                if counts_steps:
+                    group["run_schedule"] = self.setup.schedules_in_words.get(group.get("name", ""), "")
+        if timeline.is_scheduled:
+            self._written_rates = write_rates(optimizer.param_groups, self.plan)
+
+    # Flags.
+
+    def apply_flags(self, optimizer: Optimizer) -> None:
+        """The audits then look at the next steps as they do at a run's first."""
+        if self.setup.timeline.stages:
+            self.refresh_names(optimizer)
+            set_flags(optimizer, self.model, self.setup, self.plan.frozen, bool(self.forcing))
+            self.auditor.age = 0
+
+    @contextmanager
+    def all_stages_trainable(self, optimizer: Optimizer) -> Iterator[None]:
+        self.forcing += 1
+        try:
+            self.apply_flags(optimizer)
+            yield
+        finally:
+            self.forcing -= 1
+            self.apply_flags(optimizer)
+
+    def refresh_names(self, optimizer: Optimizer) -> Collection[str]:
+        """Follow a trainer that has replaced modules. Returns all the model's names."""
+        live, timeline = (
+            {} if self.model is None else named_parameters(self.model),
+            self.setup.config_timeline,
+        )
+        if rename_replaced(optimizer, live):
+            set_flags(optimizer, self.model, self.setup, self.plan.frozen, bool(self.forcing))
+            if thawed := [
+                n for n, p, _ in entries(optimizer) if n in timeline.never_trained and p.requires_grad
+            ]:
+                timeline = replace(timeline, never_trained=timeline.never_trained.difference(thawed))
+                self._take_setup(replace(self.setup, config_timeline=timeline))
+                warn(
+                    f"These frozen parameters have been replaced by trainable ones, which will train: {some(thawed)}. "
+                    "Replace modules before the optimizer is built."
+                )
+        return live

@@ -1,0 +1,237 @@
+"""All that an adapter uses of optfactory.
+
+An adapter states its trainer as a `Runtime`, builds with that, and asks an `OptimizerView` for the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from optfactory._algorithms.registry import borrowed_names, list_optimizers
+from optfactory._api import Config, block_of, build_block, plan_block
+from optfactory._driver.api import all_stages_trainable, step_stats
+from optfactory._driver.checkpointing import check_resumed_run
+from optfactory._driver.features import needs_of, refuse_what_lacks
+from optfactory._driver.methods import driven
+from optfactory._explain.plan import Plan
+from optfactory._model.inventory import named_parameters
+from optfactory._problems import ConfigError, Place, Problems, some, warn
+from optfactory._runtime import engines
+from optfactory._runtime.discovery import callers
+from optfactory._runtime.needs import Capability, Obstacle
+from optfactory._runtime.runtime import Runtime
+from optfactory._spec.durations import RunLength
+from optfactory._timeline.length_checks import checked_length
+from optfactory._timeline.progress import Progress
+from optfactory._torch_private import ddp_detach
+from optfactory.optim._groups import entries, group_labels
+
+__all__ = [
+    "Capability",
+    "Config",
+    "ConfigError",
+    "NewStats",
+    "Obstacle",
+    "OptimizerView",
+    "Place",
+    "Plan",
+    "Problems",
+    "RunLength",
+    "Runtime",
+    "all_stages_trainable",
+    "borrowed_names",
+    "build",
+    "build_afresh",
+    "callers",
+    "ddp_detach",
+    "engines",
+    "foreign_load_planner",
+    "is_ours",
+    "list_optimizers",
+    "plan",
+    "some",
+    "warn",
+]
+
+# For each model, the flags that its stages or rows switch, as they were before the build. They go by name: FSDP2
+# replaces the parameters after the build, and a reference would keep the unsharded ones in memory.
+_own_flags: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
+
+
+def plan(model: nn.Module, cfg: Config, runtime: Runtime) -> Plan:
+    problems = Problems()
+    return plan_block(model, block_of(cfg, None, None, problems), problems, runtime)
+
+
+def build(model: nn.Module, cfg: Config, runtime: Runtime, name: str | None = None) -> Optimizer:
+    """What cannot run under `runtime` is a `ConfigError`, and then the model is as it was."""
+    problems = Problems()
+    block = block_of(name, cfg, None, problems) if name else block_of(cfg, None, None, problems)
+    return build_block(model, block, problems, runtime)
+
+
+def build_afresh(model: nn.Module, cfg: Config, runtime: Runtime) -> Optimizer:
+    """Build as if for the first time, for a trainer that builds again for each fit.
+
+    Otherwise what the last fit's stage left frozen would pass for the model's own choice, and never train.
+    """
+    params, earlier = named_parameters(model), _own_flags.get(model, {})
+    found = {name: param.requires_grad for name, param in params.items()}
+    _set_flags(params, earlier)
+    try:
+        optimizer = build(model, cfg, runtime)
+    except BaseException:
+        _set_flags(params, found)
+        raise
+    setup, own = driven(optimizer)[1].setup, found | earlier
+    of_other_scopes = earlier.keys() & setup.elsewhere
+    _set_flags(params, {name: found[name] for name in of_other_scopes})
+    thawed_for_rows = {
+        name for rows in setup.timeline.rows.values() for name in rows if not own.get(name, True)
+    }
+    _own_flags[model] = {
+        name: own[name] for name in setup.timeline.sometimes_frozen | thawed_for_rows | of_other_scopes
+    }
+    return optimizer
+
+
+def _set_flags(params: Mapping[str, nn.Parameter], flags: Mapping[str, bool]) -> None:
+    for name in flags.keys() & params.keys():
+        params[name].requires_grad = flags[name]
+
+
+def is_ours(optimizer: object) -> bool:
+    """Whether optfactory built this optimizer, or the one that it wraps."""
+    try:
+        driven(optimizer)
+    except TypeError:
+        return False
+    return True
+
+
+def foreign_load_planner() -> Any:
+    """A planner with which `torch.distributed.checkpoint` reads what another library's optimizer saved."""
+    from optfactory._checkpoint.dcp_planner import ForeignLoadPlanner  # Slow to import.
+
+    return ForeignLoadPlanner()
+
+
+class OptimizerView:
+    """What an adapter may ask of an optimizer that was built, also through a trainer's wrapper of it."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer, self._driver = driven(optimizer)
+
+    def setting(self, key: str) -> Any:
+        """The config's value for a control, or whether it has a `schedule` or `rows`."""
+        timeline = self._driver.setup.config_timeline
+        return {
+            "schedule": timeline.is_scheduled,
+            "rows": bool(timeline.rows),
+            **self._driver.setup.config_controls,
+        }.get(key)
+
+    def applies(self, key: str) -> bool:
+        """Whether the optimizer itself applies that key, after what the trainer has taken or handed over."""
+        return key in needs_of(self._driver.setup)
+
+    @property
+    def switches_parameters(self) -> bool:
+        """Whether the stages differ in what they train, so that DDP needs `find_unused_parameters`."""
+        return bool(self._driver.setup.timeline.sometimes_frozen)
+
+    @property
+    def has_stats(self) -> bool:
+        return any(control.counts_steps for control in self._driver.controls.values())
+
+    def is_apart_from(self, other: Optimizer) -> bool:
+        """Whether all of the other's parameters are outside this one's scope, as in a GAN."""
+        return all(entry.name in self._driver.setup.elsewhere for entry in entries(other))
+
+    def rates(self) -> dict[str, float]:
+        groups = self.optimizer.param_groups
+        return {
+            name: float(g["lr"]) for name, g in zip(group_labels(groups), groups, strict=True) if "name" in g
+        }
+
+    def restate(self, runtime: Runtime) -> None:
+        """For what a trainer learns only after the build, such as the length of the run."""
+        driver, problems = self._driver, Problems()
+        was = driver.setup
+        length = checked_length(was.config_timeline, was.config_controls, runtime.read_length, problems)
+        problems.raise_errors()
+        setup = replace(was, runtime=runtime.without_reader(), length=length)
+        refuse_what_lacks(setup, runtime.lacks)
+        knew_length, steps = was.runtime.read_length is not None, driver.progress.steps
+        driver.go_on_with(self.optimizer, setup, driver.progress, driver.last_load)
+        if knew_length and length == was.length:
+            return
+        if knew_length and steps and setup.schedules_in_words != was.schedules_in_words:
+            cause = f"The run now has {length.total_steps:,} steps"
+            warn(f"{cause}, and goes on from step {steps:,} under that length's schedule.")
+        for warning in problems.warnings:
+            warn(warning)
+        check_resumed_run(driver, self.optimizer)
+
+    def check_conflicts(self, lacks: Mapping[Capability, Obstacle]) -> None:
+        refuse_what_lacks(self._driver.setup, lacks)
+
+    def check_step_count(self, trainers_steps: int) -> None:
+        """A schedule goes by the optimizer's own count, which a trainer may have lost or kept too long."""
+        steps, skipped = self._driver.progress.steps, self._driver.progress.skipped_steps
+        # A trainer also counts the steps that GradScaler skips, so it may be a little ahead.
+        if self.applies("schedule") and (steps > trainers_steps or (trainers_steps and not steps + skipped)):
+            warn(
+                f"The trainer starts at step {trainers_steps:,}, but the optimizer has taken {steps:,}, and its "
+                "schedule goes on from there. Resume from a checkpoint with the optimizer's state, or make a "
+                "new trainer."
+            )
+
+    def restore_rates(self) -> None:
+        """A scheduler sets the learning rates when it is made. This undoes that, for one that is then dropped."""
+        self._driver.write_groups(self.optimizer)
+
+    def schedule_as_scheduler(self) -> LambdaLR:
+        """For a trainer that takes over the schedule."""
+        timeline, length = self._driver.setup.config_timeline, self._driver.setup.length
+
+        def factor_of(name: str) -> Callable[[int], float]:
+            return lambda steps: timeline.at(Progress(steps), length).lr_factor(name)
+
+        return LambdaLR(self.optimizer, [factor_of(group["name"]) for group in self.optimizer.param_groups])
+
+    def refreezer(self) -> Callable[[], None]:
+        """A quick call that freezes again what the plan has frozen, after other code has unfrozen it."""
+        driver = self._driver
+        params = {} if driver.model is None else named_parameters(driver.model)
+
+        def refreeze() -> None:
+            for name in driver.setup.timeline.never_trained | driver.plan.frozen:
+                if (param := params.get(name)) is not None and param.requires_grad:
+                    param.requires_grad = False
+
+        return refreeze
+
+
+class NewStats:
+    """Gives each of `step_stats`' measurements once. It leaves out `step`, since a logger has its own."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._last = step_stats(optimizer)
+
+    def take(self, optimizer: Optimizer) -> dict[str, float]:
+        last, stats = self._last, step_stats(optimizer)
+        self._last = stats
+        is_new_measurement = stats.get("step") != last.get("step")
+        return {
+            key: value
+            for key, value in stats.items()
+            if key != "step" and (is_new_measurement or value != last.get(key))
+        }
