@@ -161,8 +161,9 @@ def _compare(path: Path, current: Mapping[str, Any]) -> list[str]:
 
 def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
     before, after = _standings(saved), _standings(current)
-    moves = [(name, (before.get(name, "absent"), after.get(name, "absent"))) for name in before | after]
-    for name, (old, new) in fold((name, move) for name, move in moves if move[0] != move[1]):
+    pairs = [(name, (before.get(name, "absent"), after.get(name, "absent"))) for name in before | after]
+    changed = [(name, (old, new)) for name, (old, new) in pairs if old != new]
+    for name, (old, new) in fold(changed):
         yield f"{name}: {old} -> {new}"
     recipes = [plan.get("recipe", {}) | {"rows": plan.get("rows")} for plan in (saved, current)]
     for key in recipes[0] | recipes[1]:
@@ -172,11 +173,13 @@ def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[s
         olds, news = ({item["name"]: item for item in plan[f"{what}s"]} for plan in (saved, current))
         if list(olds) != list(news):
             yield f"{what}s: {', '.join(olds) or 'none'} -> {', '.join(news) or 'none'}"
-        for name in (name for name in olds if name in news):
+        for name in olds:
+            if name not in news:
+                continue
             was, now = (_UNSET | item | item.get("options", {}) for item in (olds[name], news[name]))
             # Options that only one side has come and go with torch's releases.
-            for key in (key for key in was if key in now and key not in ("options", listed)):
-                if was[key] != now[key]:
+            for key in was:
+                if key in now and key not in ("options", listed) and was[key] != now[key]:
                     yield f"{what} {name}: {key} {was[key]} -> {now[key]}"
             if was[listed] != now[listed] and sorted(was[listed]) == sorted(now[listed]):
                 yield f"{what} {name}: its parameters are in another order"

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from torch.optim import Optimizer
 
 from optfactory._audits.audit import Audit, Finding, View
-from optfactory._plan.checks import HIGH_DECAY
+from optfactory._plan.group_checks import HIGH_DECAY
 from optfactory._problems import printable, some
 from optfactory._runtime.discovery import calling_deepspeed_engine
 from optfactory.optim._groups import group_labels

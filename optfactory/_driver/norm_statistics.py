@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from optfactory._model.traits import deciding_parameters, norms_with_statistics
+from optfactory._model.module_facts import deciding_parameters, norms_with_statistics
 from optfactory._problems import some, warn
 
 

@@ -47,9 +47,8 @@ class Memory:
     def state(self, group: GroupDecision, trained: set[int]) -> int | None:
         traits = traits_of(group.settings.algorithm.cls, group.settings.given, group.settings.extra)
         sizes = []
-        for (shape, dtype), copies in Counter(
-            self._kinds[at] for at in group.members if at in trained
-        ).items():
+        kinds = Counter(self._kinds[at] for at in group.members if at in trained)
+        for (shape, dtype), copies in kinds.items():
             schema = traits.schema(shape, getattr(torch, dtype), device="meta")
             size = schema.nbytes(shape) if schema else None
             sizes.append(size and size * copies)

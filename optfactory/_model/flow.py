@@ -38,7 +38,8 @@ def trace(root: Part, stacks: Mapping[str, range]) -> list[Site]:
             return
         is_stack = path in stacks
         members: list[Slot | Child] = [*part.slots, *part.children]
-        for member in members if is_stack else in_order_of_use(members, part, path, towers):
+        in_order = members if is_stack else in_order_of_use(members, part, path, towers)
+        for member in in_order:
             inner, offset = join(path, member.name), start + member.offset
             if isinstance(member, Slot):
                 yield Site(inner, offset, part, member, block)

@@ -50,7 +50,9 @@ def _follow(cls: type, method: str, seen: set[str]) -> Iterator[DottedName]:
 
 
 def _inline(cls: type, overrides: list[FunctionType], seen: set[str]) -> Iterator[DottedName]:
-    for reference in _read(overrides[0].__code__) if overrides else ():
+    if not overrides:
+        return
+    for reference in _read(overrides[0].__code__):
         if reference[0] == "self" and len(reference) == 2:
             yield from _follow(cls, reference[1], seen)
         elif reference[-1] == overrides[0].__name__ and reference[0] != "self":

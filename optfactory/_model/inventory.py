@@ -13,10 +13,10 @@ from optfactory._model.ends import find_ends, heads_of_members
 from optfactory._model.flow import trace
 from optfactory._model.info import Chain, Inventory, ParamInfo
 from optfactory._model.marks import exempt_from_decay, mixture_roles
+from optfactory._model.module_facts import gaps, outside_adapters, tracking_norms
 from optfactory._model.parts import Parts
 from optfactory._model.roles import RoleGuess, infer_roles
 from optfactory._model.stacks import find_stacks
-from optfactory._model.traits import gaps, outside_adapters, tracking_norms
 from optfactory._model.tree import Part, Shape, Slot, Tree
 
 

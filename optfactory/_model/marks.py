@@ -94,9 +94,13 @@ def _marked_by_modules(tree: Tree, model: nn.Module) -> Iterator[nn.Parameter]:
     classes = {type(part.module) for part in tree.parts}
     if not (marking := tuple(cls for cls in classes if any(hasattr(cls, method) for method in methods))):
         return
-    for module in (module for module in model.modules() if isinstance(module, marking)):
+    for module in model.modules():
+        if not isinstance(module, marking):
+            continue
         names, keywords = (_strings_from(module, method) for method in methods)
-        for path, param in module.named_parameters() if names or keywords else ():
+        if not names and not keywords:
+            continue
+        for path, param in module.named_parameters():
             name = clean_name(path)
             if any(fnmatchcase(name, pattern) for pattern in names) or any(word in name for word in keywords):
                 yield param

@@ -73,8 +73,10 @@ def _numbers(part: Part, grade: _Grade) -> range:
 def _inner_runs(part: Part, path: str) -> Iterator[_Run]:
     kinds = Counter(child.part for child in part.children)
     for child in part.children:
+        if child.part.is_layer:
+            continue
         inner = join(path, child.name)
-        for run in () if child.part.is_layer else _outermost_runs(child.part, inner):
+        for run in _outermost_runs(child.part, inner):
             # A module that repeats is a block, even without a number, and a chain inside it is no stack.
             if run.grade > _Grade.STEPS or run.path == inner or kinds[child.part] == 1:
                 yield run

@@ -18,11 +18,11 @@ class GroupDecision:
     name: str
     rule: Rule | None
     place: Place
-    """Its rule's, or the block's for the default group."""
+    """Where its rule is in the config. For the default group, where the optimizer's config starts."""
     settings: Settings
     scale: float
     scaled: Mapping[str, Any]
-    """The options that the scale changes, with it folded in."""
+    """The options that `scale` changes, such as `lr`, already multiplied by it."""
     members: tuple[int, ...]
 
     @property
@@ -32,7 +32,7 @@ class GroupDecision:
 
     @property
     def overrides(self) -> dict[str, Any]:
-        """What the group itself must carry, whatever its optimizer was constructed with."""
+        """The options to set in the parameter group itself, whatever the optimizer's defaults are."""
         given = dict(self.settings.given) | dict(self.scaled)
         return {key: value for key, value in given.items() if key in self.settings.group_keys} | dict(
             self.settings.extra
@@ -45,9 +45,9 @@ class StageDecision:
     """A config without `stages` has a single one, whose name is empty."""
     trainable: Set[int]
     frozen_by: Mapping[str, Set[int]]
-    """The path of each key that freezes, with the parameters that it is the first to freeze."""
+    """For the config path of each freezing key, the parameters that it is the first to freeze."""
     rows: Mapping[int, int]
-    """The rows that train, of those trainable parameters of which some are held."""
+    """For each parameter with some frozen rows, the bit mask of the rows that train."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Number a model's real blocks, in the whole of it or in one tower."""
+"""Number a model's layers as `depth: blocks` does, in the whole model or in one tower."""
 
 from __future__ import annotations
 
@@ -18,34 +18,29 @@ DEPTH_HINT = (
 class Numbering(NamedTuple):
     paths: list[str]
     members: list[set[int]]
-    """Each block's parameters, with what sits between it and the block before."""
-    feeders: set[int]
+    """Each layer's parameters, including those between it and the layer before."""
 
 
 def number_blocks(inventory: Inventory, tower: Set[int] | None = None) -> Numbering:
     chain = inventory.chain
     places = dict(enumerate(chain.places)) if tower is None else {at: chain.places[at] for at in tower}
     blocks = sorted({place for place in places.values() if place % 2})
-    members, feeders = defaultdict(set), set()
+    members = defaultdict(set)
     for at, place in places.items():
-        if blocks and place < blocks[0]:
-            feeders.add(at)
-        else:
+        if blocks and place >= blocks[0]:
             members[bisect_left(blocks, place)].add(at)
-    return Numbering(
-        [chain.paths[place // 2] for place in blocks], [members[n] for n in range(len(blocks))], feeders
-    )
+    return Numbering([chain.paths[place // 2] for place in blocks], [members[n] for n in range(len(blocks))])
 
 
 def holds_whole_blocks(inventory: Inventory, named: Set[int]) -> bool:
-    """Whether these parameters make a tower, as opposed to a part of each block."""
+    """Whether `named` covers every layer that it touches, as a tower does and `*.attn` does not."""
     places = inventory.chain.places
     touched = {places[at] for at in named if places[at] % 2}
     return all(at in named for at, place in enumerate(places) if place in touched)
 
 
 def with_real_blocks(inventory: Inventory) -> Inventory:
-    """The same model, with its real blocks as its one stack."""
+    """The inventory for `depth: blocks`: all layers form one stack, in the order of use."""
     numbering = number_blocks(inventory)
     blocks = {
         at: (block,)

@@ -14,7 +14,7 @@ from optfactory._spec.selectors import Selector
 from optfactory._spec.spec import Freezing, Spec, StageSpec
 
 _Selection = dict[int, int]
-"""For each parameter, a set of its rows. All of them are -1, which has every bit set."""
+"""For each parameter's index, a bit mask of its rows. -1 has every bit set, and so means all rows."""
 
 
 class _Effect(NamedTuple):
@@ -22,11 +22,11 @@ class _Effect(NamedTuple):
 
     enabled: _Selection
     frozen: dict[str, _Selection]
-    """By the path of the key that freezes them."""
+    """Keyed by the config path of the key that freezes them."""
     wanted: list[tuple[Selector, Set[int]]]
     """Each item of `enable_grad` and `train_only`, with what it selects."""
-    doubts: list[str]
-    """What was found odd about the keys that freeze."""
+    warnings: list[str]
+    """Warnings about the freezing keys. They become hints if nothing is left to train."""
 
 
 def decide_stages(
@@ -41,19 +41,21 @@ def decide_stages(
         effect = _effect(stage.freezing, stage.place, spec, param_index, problems)
         trainable, frozen_by = _union([own, top.enabled, effect.enabled]), {}
         for path, frozen in (top.frozen | effect.frozen | dict(zero_scales)).items():
-            if taken := _take_out(trainable, frozen, params):
+            if taken := _remove_frozen(trainable, frozen, params):
                 frozen_by[path] = taken
-        some_rows = {at: _own(rows, params[at]) for at, rows in trainable.items() if rows != -1}
-        rows = {at: rows for at, rows in some_rows.items() if rows != _own(-1, params[at])}
+        some_rows = {at: _existing_rows(rows, params[at]) for at, rows in trainable.items() if rows != -1}
+        rows = {at: rows for at, rows in some_rows.items() if rows != _existing_rows(-1, params[at])}
         decisions.append(StageDecision(stage, set(trainable), frozen_by, rows))
-        # After another error, such as a misspelt train_only, an empty stage is only its echo.
+        # An earlier error, such as a misspelt train_only, already explains an empty stage.
         if not trainable and not problems.errors and spec.settings and spec.settings.algorithm.trains:
             problems.error(
                 stage.place,
-                *_why_nothing_trains(frozen_by, len(params) - len(own), top.doubts + effect.doubts),
+                *_why_nothing_trains(frozen_by, len(params) - len(own), top.warnings + effect.warnings),
             )
         enabled = _union([top.enabled, effect.enabled])
-        if beyond := [at for at in enabled if trainable.get(at) == -1 and _own(~enabled[at], params[at])]:
+        if beyond := [
+            at for at in enabled if trainable.get(at) == -1 and _existing_rows(~enabled[at], params[at])
+        ]:
             problems.warn(
                 (stage.place if beyond[0] in effect.enabled else spec.place).child("enable_grad"),
                 f"all rows of {some(param_index.names(beyond))} will train, since the model came with them trainable.",
@@ -66,7 +68,7 @@ def decide_stages(
     return tuple(decisions)
 
 
-def _own(rows: int, info: ParamInfo) -> int:
+def _existing_rows(rows: int, info: ParamInfo) -> int:
     return rows & every_row(info.shape[0] if info.shape else 1)
 
 
@@ -77,12 +79,12 @@ def _union(selections: Iterable[_Selection]) -> _Selection:
     return union
 
 
-def _take_out(trainable: _Selection, frozen: _Selection, params: Sequence[ParamInfo]) -> set[int]:
-    """Returns the parameters of which no row is left."""
+def _remove_frozen(trainable: _Selection, frozen: _Selection, params: Sequence[ParamInfo]) -> set[int]:
+    """Remove the `frozen` rows from `trainable`, and return the parameters that have no row left."""
     gone = set()
     for at in trainable.keys() & frozen.keys():
         trainable[at] &= ~frozen[at]
-        if not trainable[at] or (trainable[at] != -1 and not _own(trainable[at], params[at])):
+        if not trainable[at] or (trainable[at] != -1 and not _existing_rows(trainable[at], params[at])):
             gone.add(at)
             del trainable[at]
     return gone
@@ -122,10 +124,10 @@ def _effect(keys: Freezing, place: Place, spec: Spec, param_index: ParamIndex, p
 
 
 def _why_nothing_trains(
-    frozen_by: Mapping[str, Set[int]], came_frozen: int, doubts: list[str]
+    frozen_by: Mapping[str, Set[int]], came_frozen: int, warnings: list[str]
 ) -> tuple[str, ...]:
     causes = [f"{path} freezes {count(len(members), 'tensor')}" for path, members in frozen_by.items()]
-    hints = list(doubts)
+    hints = list(warnings)
     if came_frozen:
         causes.append(f"the model came with {count(came_frozen, 'tensor')} frozen")
         hints.append("Only enable_grad unfreezes.")
@@ -138,7 +140,7 @@ def _check_wanted(
     param_index: ParamIndex,
     problems: Problems,
 ) -> None:
-    """Warn of an item that asks for parameters to train, where none of them does in any of these stages."""
+    """Warn if all that an `enable_grad` or `train_only` item selects is frozen in each of `stages`."""
     for selector, selected in wanted:
         if selected and all(selected.isdisjoint(stage.trainable) for stage in stages):
             keys = [

@@ -1,4 +1,4 @@
-"""Lay out the groups: the default one, then one for each rule, split only where scales differ."""
+"""Make the parameter groups: the default one, then one for each rule, split only where scales differ."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from optfactory._spec.spec import Rule, Settings, Spec
 
 
 def lay_out_groups(
-    spec: Spec, claims: Sequence[Claim], included: Set[int], factors: Mapping[int, float], problems: Problems
+    spec: Spec, claims: Sequence[Claim], included: Set[int], scales: Mapping[int, float], problems: Problems
 ) -> tuple[GroupDecision, ...]:
-    """The groups of the `included` parameters. None is empty."""
+    """Group the `included` parameters. No group is empty."""
     rest = set(included).difference(*(claim.won for claim in claims))
     owners: list[tuple[Rule | None, Set[int]]] = [(None, rest), *((c.rule, c.won & included) for c in claims)]
-    # Names that the config chose are kept, whichever group comes first.
+    # Reserve the names that rules give, so that a generated name never takes one.
     taken = {DEFAULT_GROUP, *(rule.name for rule in spec.rules if rule.name)}
     groups = []
     for rule, members in owners:
@@ -32,12 +32,12 @@ def lay_out_groups(
             continue
         base = DEFAULT_GROUP if not rule else rule.name or _unique(_name_from(rule.selector), taken)
         place = rule.place if rule else spec.place
-        parts = _split(sorted(members), factors)
-        for factor, part in parts.items():
-            name = base if factor == 1 or len(parts) == 1 else _unique(f"{base}_x{factor:.3g}", taken)
-            scale = factor * (rule.lr_scale if rule else 1.0)
+        parts = _split_by_scale(sorted(members), scales)
+        for own_scale, part in parts.items():
+            name = base if own_scale == 1 or len(parts) == 1 else _unique(f"{base}_x{own_scale:.3g}", taken)
+            scale = own_scale * (rule.lr_scale if rule else 1.0)
             with problems.collecting():
-                scaled = _fold(settings, scale, place)
+                scaled = _scaled_options(settings, scale, place)
                 groups.append(GroupDecision(name, rule, place, settings, scale, scaled, tuple(part)))
     return tuple(groups)
 
@@ -45,7 +45,7 @@ def lay_out_groups(
 def decide_constructors(
     spec: Spec, groups: Sequence[GroupDecision], problems: Problems
 ) -> dict[str, Settings]:
-    """The block's settings for its own algorithm. For another, what all of its groups agree on."""
+    """Each algorithm's constructor arguments: the top-level settings, or for a rule's, what its groups share."""
     constructors: dict[str, Settings] = {}
     for group in groups:
         settings, name = group.settings, group.settings.algorithm.name
@@ -65,23 +65,22 @@ def decide_constructors(
     return constructors
 
 
-def _split(members: list[int], factors: Mapping[int, float]) -> dict[float, list[int]]:
+def _split_by_scale(members: list[int], scales: Mapping[int, float]) -> dict[float, list[int]]:
     """The members by their scale: the unscaled first, the others in model order."""
-    if not factors:
+    if not scales:
         return {1.0: members}
     # Products that differ only in their rounding are one scale.
     alike: dict[str, float] = {"1": 1.0}
     same = {
-        factor: alike.setdefault(f"{factor:.12g}", factor)
-        for factor in (1.0, *dict.fromkeys(factors.values()))
+        scale: alike.setdefault(f"{scale:.12g}", scale) for scale in (1.0, *dict.fromkeys(scales.values()))
     }
     parts: dict[float, list[int]] = defaultdict(list, {1.0: []})
     for at in members:
-        parts[same[factors.get(at, 1.0)]].append(at)
-    return {factor: part for factor, part in parts.items() if part}
+        parts[same[scales.get(at, 1.0)]].append(at)
+    return {scale: part for scale, part in parts.items() if part}
 
 
-def _fold(settings: Settings, scale: float, place: Place) -> dict[str, Any]:
+def _scaled_options(settings: Settings, scale: float, place: Place) -> dict[str, Any]:
     if scale == 1:
         return {}
     options = settings.options
@@ -89,7 +88,7 @@ def _fold(settings: Settings, scale: float, place: Place) -> dict[str, Any]:
         if scale == 0:
             return {}
         raise place.error(f"a scale is folded into lr, and {settings.algorithm.name} has none here.")
-    # Decoupled decay follows lr / initial_lr, from which the scale cancels out.
+    # Decoupled decay is multiplied by lr / initial_lr, where the scale cancels out. So scale it directly.
     keys = ("lr", "weight_decay") if settings.decay == "decoupled" else ("lr",)
     scaled = {key: options[key] * scale for key in keys}
     if not all(map(math.isfinite, scaled.values())):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from optfactory._model.info import Inventory
-from optfactory._plan import checks, hazards
+from optfactory._plan import group_checks, model_checks
 from optfactory._plan.decisions import Decisions
 from optfactory._plan.depth import with_real_blocks
 from optfactory._plan.freezing import decide_stages
@@ -38,19 +38,19 @@ def decide(
 
     trained = set().union(*(stage.trainable for stage in stages))
     included = trained if spec.drop_frozen else set(range(len(inventory.params)))
-    groups = lay_out_groups(spec, claims, included, scales.factors, problems)
+    groups = lay_out_groups(spec, claims, included, scales.by_param, problems)
     if not groups and not problems.errors:
         problems.error(spec.place, "no parameter is left to give to the optimizer.")
     constructors = decide_constructors(spec, groups, problems)
-    checks.check_frozen_rules(spec, claims, trained, problems)
-    checks.check_decay(spec, groups, trained, problems)
-    checks.check_shapes(spec, groups, param_index, problems)
-    checks.check_matrices(inventory, groups, trained, problems)
-    checks.check_one_rate(groups, problems)
-    hazards.check_float16(inventory, groups, trained, problems)
-    hazards.check_frozen_norms(spec, inventory, stages, problems)
-    hazards.check_gaps(spec, inventory, problems)
-    hazards.check_adapter_file(spec, inventory, trained, problems)
+    group_checks.check_frozen_rules(spec, claims, trained, problems)
+    group_checks.check_decay(spec, groups, trained, problems)
+    group_checks.check_shapes(spec, groups, param_index, problems)
+    group_checks.check_matrices(inventory, groups, trained, problems)
+    group_checks.check_one_rate(groups, problems)
+    model_checks.check_float16(inventory, groups, trained, problems)
+    model_checks.check_frozen_norms(spec, inventory, stages, problems)
+    model_checks.check_gaps(spec, inventory, problems)
+    model_checks.check_adapter_file(spec, inventory, trained, problems)
     timeline = decide_timeline(spec, inventory, groups, stages, by_row, problems)
     length = checked_length(timeline, spec.controls, read_length, problems)
     problems.raise_errors()

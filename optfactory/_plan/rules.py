@@ -1,4 +1,4 @@
-"""Give each parameter to the first rule that selects it, and report rules that hide or cross others."""
+"""Give each parameter to the first rule that selects it, and report rules that shadow or overlap others."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class Claim(NamedTuple):
     matched: Set[int]
     won: Set[int]
     rows: Mapping[int, int] = MappingProxyType({})
-    """For a rule with `rows`: those that it selects of each parameter."""
+    """For a rule with `rows`: the bit mask of the rows that it selects in each parameter."""
 
 
 def apply_rules(spec: Spec, param_index: ParamIndex, problems: Problems) -> list[Claim]:
@@ -35,12 +35,12 @@ def apply_rules(spec: Spec, param_index: ParamIndex, problems: Problems) -> list
             [] if len(claim.won) == len(matched) else [c for c in claims if not c.won.isdisjoint(matched)]
         )
         if rivals and not claim.won:
-            param_index.report_empty(on_empty, rule.place, *_why_hidden(claim, rivals, param_index))
+            param_index.report_empty(on_empty, rule.place, *_why_shadowed(claim, rivals, param_index))
         else:
-            # Specific before general is how exceptions are written. Anything else depends on the order.
+            # A specific rule before a general one is a deliberate exception. Any other overlap may be a mistake.
             crossing = [rival for rival in rivals if not rival.won <= matched and _conflict(rival.rule, rule)]
             if crossing:
-                problems.report(spec.on_overlap, rule.place, *_why_crossed(claim, crossing, param_index))
+                problems.report(spec.on_overlap, rule.place, *_why_overlapping(claim, crossing, param_index))
         claims.append(claim)
         taken |= claim.won
     return claims
@@ -66,7 +66,7 @@ def _conflict(first: Rule, second: Rule) -> bool:
     return effects[0] != effects[1]
 
 
-def _why_hidden(claim: Claim, rivals: Sequence[Claim], param_index: ParamIndex) -> tuple[str, str]:
+def _why_shadowed(claim: Claim, rivals: Sequence[Claim], param_index: ParamIndex) -> tuple[str, str]:
     cause = f"{claim.rule.selector} gets no parameter: all that it matches went to {_listed(rivals)}."
     params = param_index.inventory.params
     if all(len(params[at].names) > 1 for at in claim.matched):
@@ -77,7 +77,7 @@ def _why_hidden(claim: Claim, rivals: Sequence[Claim], param_index: ParamIndex) 
     return cause, "The first match wins, so put the more specific rule first."
 
 
-def _why_crossed(claim: Claim, rivals: Sequence[Claim], param_index: ParamIndex) -> tuple[str, str]:
+def _why_overlapping(claim: Claim, rivals: Sequence[Claim], param_index: ParamIndex) -> tuple[str, str]:
     shared = set().union(*(rival.won & claim.matched for rival in rivals))
     # The shortest names are the easiest to recognise, and the likeliest to stand outside the layers.
     names = sorted(param_index.names(shared), key=len)

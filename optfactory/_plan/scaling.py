@@ -17,16 +17,16 @@ from optfactory._spec.spec import Spec
 
 @dataclass
 class Scales:
-    factors: dict[int, float] = field(default_factory=dict)
+    by_param: dict[int, float] = field(default_factory=dict)
     """The product of each parameter's scales other than 0. Absent means 1."""
     zeros: dict[str, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
-    """The rows that a scale of 0 freezes, by its path. Like any freeze, that leaves the layout alone."""
+    """The rows that each `lr_scale: 0` freezes, by its config path. Like any freezing, it splits no group."""
 
     def apply(self, members: Iterable[int], scale: float, place: Place) -> None:
         if scale == 0:
             self.zeros[place.child("lr_scale").path].update(dict.fromkeys(members, -1))
         elif scale != 1:
-            self.factors.update({at: self.factors.get(at, 1.0) * scale for at in members})
+            self.by_param.update({at: self.by_param.get(at, 1.0) * scale for at in members})
 
 
 def decide_scales(spec: Spec, param_index: ParamIndex, problems: Problems) -> Scales:
@@ -54,13 +54,13 @@ def _apply_layer_decay(
         )
     params = index.inventory.params
     # Towers may share a tied embedding, which then takes the lower scale.
-    if twice := [at for at in depths if at in scales.factors and len(params[at].names) == 1]:
+    if twice := [at for at in depths if at in scales.by_param and len(params[at].names) == 1]:
         raise decay.place.error(
             f"an earlier layer_decay already scales {some(index.names(twice), 2)}.",
             "Give each its own tower with modules.",
         )
     for at, depth in depths.items():
-        scales.factors[at] = min(decay.rate**depth, scales.factors.get(at, math.inf))
+        scales.by_param[at] = min(decay.rate**depth, scales.by_param.get(at, math.inf))
     if index.depth is None and real is not None and real != depths:
         counted, blocks = (max(found.values(), default=1) - 1 for found in (depths, real))
         cause = (
@@ -80,10 +80,10 @@ def _apply_layer_decay(
 
 
 def _depths_in_stack(decay: LayerDecay, index: ParamIndex, tower: Set[int] | None) -> dict[int, int]:
-    """How many times the rate multiplies each parameter's scale."""
+    """Each parameter's depth. Its scale is `decay.rate ** depth`."""
     stack = _find_stack(decay.stack, decay.place, index, tower)
     length = index.inventory.stacks[stack]
-    # From the top down, so that what blocks share is as low as its first use.
+    # Last layer first, so that a parameter shared by several layers ends up with the first one's depth.
     blocks = sorted((block for block in index.blocks if block.stack == stack), reverse=True)
     depths = {at: length - block.number for block in blocks for at in index.blocks[block]}
     depths |= dict.fromkeys(index.inventory.feeders(stack), length + 1)
@@ -91,7 +91,7 @@ def _depths_in_stack(decay: LayerDecay, index: ParamIndex, tower: Set[int] | Non
 
 
 def _real_depths(decay: LayerDecay, index: ParamIndex, tower: Set[int] | None) -> dict[int, int] | None:
-    numbering = number_blocks(index.inventory, _narrowed(decay.stack, index, tower))
+    numbering = number_blocks(index.inventory, _under_stack(decay.stack, index, tower))
     if not numbering.paths:
         return None
     length, places = len(numbering.paths), index.inventory.chain.places
@@ -101,8 +101,8 @@ def _real_depths(decay: LayerDecay, index: ParamIndex, tower: Set[int] | None) -
     return depths | dict.fromkeys(feeders, length + 1)
 
 
-def _narrowed(stack: str | None, index: ParamIndex, tower: Set[int] | None) -> Set[int] | None:
-    """Among real blocks, `stack` names the module that holds those which are meant."""
+def _under_stack(stack: str | None, index: ParamIndex, tower: Set[int] | None) -> Set[int] | None:
+    """Narrow `tower` to the parameters under the module `stack`, which is what `stack` means in `depth: blocks`."""
     if stack is None:
         return tower
     infos = enumerate(index.inventory.params)
@@ -112,8 +112,8 @@ def _narrowed(stack: str | None, index: ParamIndex, tower: Set[int] | None) -> S
 def _blocks_of(
     pattern: BlockPattern, index: ParamIndex, problems: Problems
 ) -> tuple[str, int, dict[Block, Set[int]]]:
-    """What the blocks are called together, their number, and the parameters of each."""
-    real = number_blocks(index.inventory, _narrowed(pattern.stack, index, None))
+    """The stack's path, its number of layers, and each layer's parameters."""
+    real = number_blocks(index.inventory, _under_stack(pattern.stack, index, None))
     if index.depth == "blocks":
         if not real.paths:
             raise pattern.place.error(f"{pattern.stack or 'the model'} has no repeated blocks.")
@@ -154,7 +154,7 @@ def _apply_block_pattern(
 
 
 def _paths_inside(blocks: Mapping[Block, Set[int]], param_index: ParamIndex) -> dict[str, list[int]]:
-    """The parameters of these blocks, by their names from the block down."""
+    """The parameters of these layers, keyed by their names relative to the layer."""
     inside = defaultdict(list)
     for block, members in blocks.items():
         prefix = f"{block.path}."
@@ -171,7 +171,7 @@ def _nearest_parts(part: PartScale, names: Iterable[str]) -> str:
 
 
 def _find_stack(wanted: str | None, place: Place, index: ParamIndex, tower: Set[int] | None) -> str:
-    """The one stack in `tower` whose path is `wanted`, or holds it as whole segments."""
+    """The one stack in `tower` whose path is `wanted`, or contains it as whole dotted segments."""
     inside = {
         block.stack
         for block, members in index.blocks.items()

@@ -35,21 +35,25 @@ def in_scope(spec: Spec, inventory: Inventory, problems: Problems) -> list[int]:
 
 
 def with_own_head(scoped: Inventory) -> Inventory:
-    """A scope without the model's head may be a model of its own, as a GAN's generator is."""
+    """Give a scope that lacks the model's head its own. It may be a model in itself, as a GAN's generator is."""
     params, found = list(scoped.params), scoped.marks.get("own_head", frozenset())
     if not found or any("head" in info.roles for info in params):
         return scoped
     last = max(params, key=lambda info: info.use_order).name.partition(".")[0]
-    for at in (at for at in found if params[at].name.partition(".")[0] == last):
+    for at in found:
         info = params[at]
-        params[at] = info._replace(
-            roles=info.roles - {"matrix"} | {"head"}, possible_roles=info.possible_roles - {"head"}
-        )
+        if info.name.partition(".")[0] == last:
+            params[at] = info._replace(
+                roles=info.roles - {"matrix"} | {"head"}, possible_roles=info.possible_roles - {"head"}
+            )
     return replace(scoped, params=tuple(params))
 
 
 def check_numbers(whole: Inventory, part: Inventory, problems: Problems) -> None:
-    """A slice of a `ModuleList` counts from 0 again. That shows in the part that has what follows the last block."""
+    """Report a pipeline part whose layers were renumbered from 0, as slicing a `ModuleList` does.
+
+    It shows in the last part, which has the modules after the last layer but seems to lack that layer.
+    """
     in_blocks = [info for info in whole.params if info.blocks]
     last = max(in_blocks, key=lambda info: info.use_order, default=None)
     names = {name for info in part.params for name in info.names}
@@ -68,7 +72,7 @@ def check_numbers(whole: Inventory, part: Inventory, problems: Problems) -> None
 
 
 def bind(whole: Inventory, held: Sequence[HeldParam], problems: Problems) -> tuple[Inventory, list[int]]:
-    """The whole with the parts' flags and first names, and the index in it of each held parameter.
+    """Return `whole` with the names and `requires_grad` of `held`, and the index in it of each of `held`.
 
     Weights that the whole has tied are separate tensors in two parts, so each of those gets its own entry.
     """

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from optfactory._model.info import Block, Inventory, ParamInfo
 from optfactory._plan.depth import DEPTH_HINT, holds_whole_blocks, number_blocks
-from optfactory._plan.matching import Matcher
-from optfactory._plan.pitfalls import check_regexes, check_ties
+from optfactory._plan.pattern_checks import check_regexes, check_ties
+from optfactory._plan.pattern_search import Matcher
 from optfactory._plan.rows import rows_from_to
 from optfactory._plan.suggestions import Suggester
 from optfactory._problems import Place, Policy, Problems, count, nearest_or_all, quoted, some
@@ -33,7 +33,7 @@ class ParamIndex:
         self._has_on_empty = has_on_empty
         self._problems = problems
         self._params = inventory.params
-        # First names come first, so that a first name's index is its parameter's.
+        # Aliases of tied parameters come last, so that a parameter and its first name have the same index.
         aliases = [(name, at) for at, info in enumerate(self._params) for name in info.names[1:]]
         self._names = [info.names[0] for info in self._params] + [name for name, _ in aliases]
         self._alias_owners = {index: at for index, (_, at) in enumerate(aliases, len(self._params))}
@@ -55,7 +55,7 @@ class ParamIndex:
         return selected
 
     def review(self, selectors: Sequence[Selector], affected: Set[int], verb: str = "selects") -> None:
-        """Warn of name patterns that reach further than they seem to, among the `affected` parameters."""
+        """Warn of name patterns that match more of the `affected` parameters than they seem to."""
         patterns = [pattern for selector in selectors for key in _name_keys(selector) for pattern in key]
         ties = [self._params[at].names for at in sorted(affected & set(self._alias_owners.values()))]
         check_regexes(patterns, self._matcher, affected, self._problems)
@@ -128,7 +128,7 @@ class ParamIndex:
         return found
 
     def _by_real_block(self, spans: Sequence[Span], named: set[int] | None, on_empty: Policy) -> set[int]:
-        """Names that pick whole blocks pick a tower, which is numbered on its own."""
+        """Select layers under `depth: blocks`. If `named` covers whole layers, it is a tower, numbered from 0."""
         tower = named if named and holds_whole_blocks(self.inventory, named) else None
         blocks, found = number_blocks(self.inventory, tower).members, set[int]()
         for span in spans:
@@ -147,24 +147,27 @@ class ParamIndex:
         return found
 
     def rows(self, selector: Selector, selected: Set[int], on_empty: Policy) -> dict[int, int]:
-        """The rows that a selector takes of each parameter that it has `selected`, if it takes only some."""
+        """For each of `selected`, the bit mask of the rows that `selector` takes. Empty if it names no rows."""
         if not selector.has_rows:
             return {}
         found = {at: self._rows_of(selector, at) for at in selected}
-        for other in (other for other in selector.exclude if other.has_rows):
-            for at, rows in self.rows(other, self._select(other, on_empty) & selected, on_empty).items():
-                found[at] &= ~rows
+        for other in selector.exclude:
+            if other.has_rows:
+                excluded = self._select(other, on_empty) & selected
+                for at, rows in self.rows(other, excluded, on_empty).items():
+                    found[at] &= ~rows
         return found
 
     def _rows_of(self, selector: Selector, at: int) -> int:
         info = self._params[at]
         length = info.shape[0] if info.shape else 0
-        for span in (span for span in selector.rows if not _fits(span, length)):
-            has = f"{info.name} has {count(length, 'row')}" + (f" (0-{length - 1})" if length else "")
-            raise span.place.error(
-                f"{quoted(span.text)} is out of range: {has}.",
-                "Narrow the selector to the parameters that are meant.",
-            )
+        for span in selector.rows:
+            if not _fits(span, length):
+                has = f"{info.name} has {count(length, 'row')}" + (f" (0-{length - 1})" if length else "")
+                raise span.place.error(
+                    f"{quoted(span.text)} is out of range: {has}.",
+                    "Narrow the selector to the parameters that are meant.",
+                )
         spans = [_from_the_start(span, length) for span in selector.rows] or [(0, length - 1)]
         return functools.reduce(operator.or_, (rows_from_to(first, last) for first, last in spans))
 
@@ -197,15 +200,12 @@ class ParamIndex:
         hits = [{types[index] for index in self._type_matcher.find(pattern)} for pattern in patterns]
         # A list of classes may be written for several models, so one absent class is no error.
         policy: Policy = "warn" if any(hits) and on_empty == "error" else on_empty
-        for pattern in (pattern for pattern, found in zip(patterns, hits, strict=True) if not found):
-            hint = nearest_or_all(pattern.text, types, "Those that own some are")
-            hint += " For all that lies under a module, use modules."
-            self.report_empty(
-                policy,
-                pattern.place,
-                f"no parameter belongs directly to a module of type {quoted(pattern.text)}.",
-                hint,
-            )
+        for pattern, found in zip(patterns, hits, strict=True):
+            if not found:
+                cause = f"no parameter belongs directly to a module of type {quoted(pattern.text)}."
+                hint = nearest_or_all(pattern.text, types, "Those that own some are")
+                hint += " For all that lies under a module, use modules."
+                self.report_empty(policy, pattern.place, cause, hint)
         wanted = set().union(*hits)
         return _gather(self._types, lambda owners: not wanted.isdisjoint(owners))
 

@@ -24,7 +24,7 @@ def decide_timeline(
 ) -> Timeline:
     def stage_of(decided: StageDecision) -> Stage:
         own, names = decided.spec, frozenset(inventory.params[at].name for at in decided.trainable)
-        turns = _turns(inventory, decided.trainable) if own.unfreeze_every else ()
+        turns = _unfreeze_order(inventory, decided.trainable) if own.unfreeze_every else ()
         return Stage(
             names,
             own.steps,
@@ -59,18 +59,20 @@ def decide_timeline(
         steps_per_epoch=spec.steps_per_epoch,
     )
     if timeline.is_scheduled or any(stage.lr_scale != 1 for stage in spec.stages):
-        for group in [g for g in groups if g.options.get("lr") is None and g.settings.algorithm.trains][:1]:
-            problems.error(
-                group.place,
-                f"schedules and scales multiply lr, and {group.settings.algorithm.name} has none here.",
-            )
+        for group in groups:
+            if group.options.get("lr") is None and group.settings.algorithm.trains:
+                cause = (
+                    f"schedules and scales multiply lr, and {group.settings.algorithm.name} has none here."
+                )
+                problems.error(group.place, cause)
+                break
     return timeline
 
 
-def _turns(inventory: Inventory, trainable: Set[int]) -> tuple[Names, ...]:
-    """The layers from the last to the first, and then what feeds them, in the order of `unfreeze_every`.
+def _unfreeze_order(inventory: Inventory, trainable: Set[int]) -> tuple[Names, ...]:
+    """The parameters in the order in which `unfreeze_every` unfreezes them: last layer first, embeddings last.
 
-    What lies between two layers goes with the later one. What follows the last is left out, since it never waits.
+    What lies between two layers goes with the later one. What follows the last layer trains at once, and is left out.
     """
     places: dict[str, int] = defaultdict(int)
     for info in inventory.params:

@@ -18,7 +18,7 @@ class Suggester:
         self._names = names
 
     def for_pattern(self, pattern: Pattern, roles: Set[str]) -> str:
-        """Advice for a pattern that no name holds, in a model whose parameters have these roles."""
+        """A hint for a pattern that matches no name. `roles` are those that the model's parameters have."""
         text = pattern.text
         if not pattern.is_glob and re.search(r",(?![0-9]*\})", text):
             return "One string is one regex. For several, write a list such as [norm, bias]."
@@ -35,16 +35,16 @@ class Suggester:
         return " ".join(filter(None, hints)) or f"Names start with {some(self._roots, 6)}."
 
     def _nearest_paths(self, path: str) -> list[str]:
-        """Real runs of segments that fill the gaps in `path`, or else are spelt most like it."""
+        """Up to three paths of the model: those that contain the segments of `path`, or else are spelt like it."""
         words = [segment for segment in path.split(".") if not segment.isdigit()]
         runs = [
-            run for segments in self._kinds_of_name if len(words) > 1 and (run := _spanning(words, segments))
+            run for segments in self._distinct_names if len(words) > 1 and (run := _spanning(words, segments))
         ]
         width = path.count(".") + 1
         for size in (width, width - 1, width + 1):
             windows = (
                 ".".join(segments[start : start + size])
-                for segments in self._kinds_of_name
+                for segments in self._distinct_names
                 for start in range(len(segments) - size + 1)
             )
             runs = runs or nearest(path, (run for run in windows if not run.isdigit()))
@@ -57,8 +57,8 @@ class Suggester:
         return wanted if any(f".{wanted}." in f".{name}." for name in self._names) else run
 
     @cached_property
-    def _kinds_of_name(self) -> list[list[str]]:
-        """The segments of one name for each that differs in more than its numbers."""
+    def _distinct_names(self) -> list[list[str]]:
+        """The names split at their dots, with only one of those that differ just in their numbers."""
         folded = _NUMBER.sub("#", "\n".join(self._names)).split("\n")
         first = dict(zip(reversed(folded), reversed(self._names), strict=False))
         return [name.split(".") for name in reversed(first.values())]

@@ -202,7 +202,9 @@ class _Layers:
 
 def _with_name(block: Node) -> Node:
     entries = {key: node for key, node in block.read().items() if key not in _CALL_KEYS}
-    for key in [key for key in _CLASS_KEYS if key in entries]:
+    for key in _CLASS_KEYS:
+        if key not in entries:
+            continue
         if "name" in entries and entries["name"].value is not None:
             raise entries[key].place.error(f"{key} and name both choose the optimizer.", "Keep one.")
         entries["name"] = entries.pop(key)

@@ -195,7 +195,8 @@ class _Builder:
             if not isinstance(name, str):
                 raise key.place.error(f"a key must be text, not {key.describe()}.", _SINGLE_QUOTES)
             if key.text == "<<":
-                for source in value.value if isinstance(value.value, list) else [value]:
+                sources = value.value if isinstance(value.value, list) else [value]
+                for source in sources:
                     if not isinstance(source.value, dict):
                         raise key.place.error(f"'<<' merges mappings, not {source.describe()}.")
                     for entry in source.value.items():

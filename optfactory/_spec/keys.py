@@ -28,8 +28,9 @@ def _list_of(definition: str) -> ValueType[list[Node]]:
 
 def _read_extra(node: Node) -> dict[str, Any]:
     entries = {} if node.read() is None else values.entries_of(node, "{use_muon: true}")
-    for key in [key for key in entries if key in _NOT_EXTRA]:
-        raise entries[key].place.error(f"{key} cannot be set under extra.", _NOT_EXTRA[key])
+    for key in entries:
+        if key in _NOT_EXTRA:
+            raise entries[key].place.error(f"{key} cannot be set under extra.", _NOT_EXTRA[key])
     return dict(zip(entries, read_all(values.ANYTHING.read, entries.values()), strict=True))
 
 

@@ -44,8 +44,9 @@ def parse_block(block: Node, catalog: Catalog, problems: Problems) -> Spec:
     fields |= _read_fields(entries, _left_to_us(MODEL_KEYS, algorithm), problems)
     if fields.get("scope") == ():
         problems.error(entries["scope"].place, "the scope is empty, so the optimizer would own nothing.")
-    for selector in (selector for selector in fields.get("scope", ()) if selector.has_rows):
-        problems.error(selector.place, "a scope holds whole parameters.", "Choose rows with train_only.")
+    for selector in fields.get("scope", ()):
+        if selector.has_rows:
+            problems.error(selector.place, "a scope holds whole parameters.", "Choose rows with train_only.")
     fields |= _read_fields(entries, _left_to_us(RECIPE_KEYS, algorithm), problems)
     controls = {key: value for key in CONTROL_KEYS if (value := fields.pop(key, None)) is not None}
 
@@ -103,12 +104,13 @@ def _parse_rule(
             for key in entries
             if key not in (*selector_keys, "lr_scale", "name", "allow_empty", "allow_overlap")
         ]
-        for key in (key for key in others if not entries[key].is_unset):
-            problems.error(
-                entries[key].place,
-                f"{key} cannot differ from row to row.",
-                "A rule with rows takes only lr_scale.",
-            )
+        for key in others:
+            if not entries[key].is_unset:
+                problems.error(
+                    entries[key].place,
+                    f"{key} cannot differ from row to row.",
+                    "A rule with rows takes only lr_scale.",
+                )
         if "lr_scale" not in entries and not others:
             problems.error(
                 node.place, "a rule with rows needs an lr_scale.", "To freeze rows, use disable_grad."
@@ -129,11 +131,13 @@ def _parse_stage(node: Node, index: int, problems: Problems) -> StageSpec:
 def _freezing(entries: Mapping[str, Node], problems: Problems) -> Freezing:
     """Read item by item, so that a bad one does not keep the others from being checked against the model."""
     selectors: dict[str, tuple[Selector, ...]] = defaultdict(tuple)
-    for key in (key for key in entries if key in FREEZING_KEYS):
-        node = entries[key]
+    for key, node in entries.items():
+        if key not in FREEZING_KEYS:
+            continue
         if key == "train_only" and node.value == []:
             problems.error(node.place, "an empty list leaves nothing to train.", "Use null for no limit.")
-        for item in [node.holding([item]) for item in node.value] if isinstance(node.value, list) else [node]:
+        items = [node.holding([item]) for item in node.value] if isinstance(node.value, list) else [node]
+        for item in items:
             with problems.collecting():
                 selectors[key] += FREEZING_KEYS[key].read(item)
     return Freezing(**selectors)

@@ -92,10 +92,11 @@ class Schedule:
 
 def _read_schedule(node: Node) -> Schedule:
     fields = _FIELDS.read(node) if isinstance(node.read(), dict) else {"name": _NAME.read(node)}
-    for key in [key for key in fields if _ONLY_FOR.get(key, fields["name"]) != fields["name"]]:
-        raise node.read()[key].place.error(
-            f"{key} is for the {_ONLY_FOR[key]} schedule, and this one is {fields['name']}."
-        )
+    for key in fields:
+        if key in _ONLY_FOR and _ONLY_FOR[key] != fields["name"]:
+            raise node.read()[key].place.error(
+                f"{key} is for the {_ONLY_FOR[key]} schedule, and this one is {fields['name']}."
+            )
     if fields["name"] == "step" and "milestones" not in fields:
         raise node.place.error(
             "the step schedule needs milestones.", "Write {name: step, milestones: [60%, 90%]}."

@@ -76,10 +76,11 @@ def read_rule_settings(
     if not top:
         return None
     if algorithm.name == top.algorithm.name:
-        for key in [key for key in given if key not in top.group_keys]:
-            problems.error(
-                places[key], f"{key} holds for the whole of {algorithm.name}.", "Set it at the top."
-            )
+        for key in given:
+            if key not in top.group_keys:
+                problems.error(
+                    places[key], f"{key} holds for the whole of {algorithm.name}.", "Set it at the top."
+                )
         inherited = dict(top.given)
     else:
         inherited = _inherited(algorithm, given, entries, place, top) | _direction(

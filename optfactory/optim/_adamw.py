@@ -91,8 +91,8 @@ class DecoupledAdamW(ElementwiseOptimizer):
 
 
 def _corrections(group: Group, step: Phase) -> tuple[float, float, float]:
-    """The factors that undo the bias of the first moment and of the second one's root, and `eps`."""
+    """The bias corrections of `exp_avg` and of `sqrt(exp_avg_sq)`, as multipliers, and `eps`."""
     beta1, beta2 = map(float, group["betas"])
-    # Unlike NumPy's `power`, this gives the bits of Python's on every processor.
+    # Unlike np.power, np.float_power matches Python's ** bit for bit on every CPU.
     bias1, bias2 = 1 - np.float_power(beta1, step), 1 - np.float_power(beta2, step)
     return 1 / bias1, 1 / np.sqrt(bias2), group["eps"]

@@ -1,4 +1,4 @@
-"""Two Lions that watch a norm of each parameter, and hold the parameter back when the norm spikes."""
+"""Two Lions that track a norm for each parameter, and damp its update when that norm spikes."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ DELAY = 500
 """Spikes come in bursts, so a norm is compared with the 500 that came before the latest 500."""
 
 
-class _WatchfulLion(BaseLion):
+class _NormTrackingLion(BaseLion):
     """Keeps each parameter's latest norms in `state[_tracker]`, oldest first."""
 
     _allowed: ClassVar[Mapping[str, Allowed]] = {**BaseLion._allowed, "outlier_threshold": POSITIVE}
@@ -43,7 +43,7 @@ class _WatchfulLion(BaseLion):
     _is_elementwise = False
 
     def _react(self, group: Group, state: State, norm: float, limit: float) -> float:
-        """Record whether `norm` is above `limit`, and return the parameter's phase."""
+        """Record whether `norm` is above `limit`, and return the parameter's `Phase`: its scale or its clipping."""
         raise NotImplementedError
 
     def _state_fields(self, group: Group, param: Tensor) -> StateFields:
@@ -59,7 +59,7 @@ class _WatchfulLion(BaseLion):
     def _phases(self, batches: list[Batch]) -> list[list[float]]:
         jobs = [(batch, self._lion_coefficients(batch.group)) for batch in batches]
         local = _kernels.squared_norms(self.backend, jobs)
-        # All ranks must name the same parameters, though one whose shard is empty may have no gradient.
+        # Reduce over all parameters so that ranks agree: a rank with an empty shard may have no gradient.
         params = [param for group in self.param_groups for param in group["params"]]
         sums = torch.tensor([local.get(param, 0.0) for param in params], dtype=torch.float64, device="cpu")
         squares = dict(zip(params, sum_over_shards(sums, params).tolist(), strict=True))
@@ -80,11 +80,11 @@ class _WatchfulLion(BaseLion):
         return self._react(group, state, norm, limit)
 
 
-class DecoupledAdaLRLion(_WatchfulLion):
-    """LionW that lowers a parameter's rate for `timeout` steps after each spike in its moment's norm."""
+class DecoupledAdaLRLion(_NormTrackingLion):
+    """LionW that lowers a parameter's learning rate for `timeout` steps after each spike in its moment's norm."""
 
     _allowed: ClassVar[Mapping[str, Allowed]] = {
-        **_WatchfulLion._allowed,
+        **_NormTrackingLion._allowed,
         "timeout": COUNT,
         "lr_penalty": FRACTION,
         "min_scale": FRACTION,
@@ -150,7 +150,7 @@ class DecoupledAdaLRLion(_WatchfulLion):
         return super().report_per_parameter_metrics(param, name, optimizer_metrics)
 
 
-class DecoupledClipLion(_WatchfulLion):
+class DecoupledClipLion(_NormTrackingLion):
     """LionW that clips a parameter's gradient when its norm is `outlier_threshold` times the usual."""
 
     _tracker = "grad_tracker"

@@ -1,8 +1,8 @@
 """What happens to one element in a step, written once for every back end.
 
-As they stand, these functions are torch code, and the reference back end calls them on tensors.
-The fused back ends compile the same source with their own versions of the primitives, so all below the
-primitives keeps to what torch, `Lanes` and Triton share: operators, tuples and calls within this module.
+These functions are ordinary torch code, and the reference back end calls them on tensors. The fused back ends
+compile the same source with their own versions of the primitives. So everything below the primitives may
+use only what torch, `Lanes` and Triton all support: operators, tuples and calls within this module.
 Triton's `/` is approximate, so a formula divides with `divide`.
 """
 
@@ -21,17 +21,17 @@ GRAD_SCALE = 2
 
 
 class Formula(NamedTuple):
-    """An update, with what a back end must know to feed it."""
+    """An update function, with what a back end must know to call it."""
 
     update: Callable[[Values, Coefficients], Values]
     """From `(grad, weight, *moments)` to the new `(weight, *moments)`."""
     moments: tuple[str, ...]
     """The moments' keys in a parameter's state. `_codes.moment` declares how each is coded in eight bits."""
     coefficients: int
-    """How many it takes. The first three are the share of the weight that decay leaves, the rate, and the
-    factor of the gradient, which serves clipping and `maximize`."""
+    """How many `update` takes. The first three are `keep` (weight decay multiplies the weight by it), `lr`, and
+    the gradient's multiplier, which carries clipping and `maximize`."""
     measure: Callable[[Values, Coefficients], Tensor] | None = None
-    """From the same arguments to a quantity whose norm the optimizer wants before it updates."""
+    """Takes the same arguments as `update`. The optimizer gets the norm of its result before updating."""
 
 
 # Primitives, beside the six imported from torch.
@@ -119,7 +119,7 @@ STEP_STRIDE = 0x9E3779B1
 
 
 def random_bits(counter: Tensor, weight: Tensor) -> Tensor:
-    """Sixteen bits from a hash of an int32 counter. The weight tells apart tensors whose counters agree."""
+    """Sixteen random bits from a hash of an int32 counter. Mixing in `weight` makes them differ between tensors."""
     bits = counter + to_bits(weight)
     bits = (bits ^ ((bits >> 16) & 0xFFFF)) * 0x21F0AAAD
     bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x735A2D97
@@ -134,6 +134,6 @@ def nearest_bits(value: Tensor) -> Tensor:
 def upper_half(value: Tensor, noise: Tensor) -> Tensor:
     """The bits of a bfloat16, after `noise` is added to the lower half.
 
-    A NaN gets none, lest it carry into the sign. As a result of arithmetic it is quiet, so half of it is a NaN.
+    A NaN gets no noise, which could carry into the sign. Arithmetic gives quiet NaNs, whose upper half is a NaN too.
     """
     return (to_bits(value) + where(value == value, noise, 0)) >> 16

@@ -23,7 +23,7 @@ Update = Callable[[], None]
 
 
 class PicklesByPublicName:
-    """A pickle names a class by its module, and only `optfactory.optim` is sure to stay."""
+    """Pickle a class as `optfactory.optim.<name>`, so that pickles still load if its private module moves."""
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         package = sys.modules["optfactory"]
@@ -46,11 +46,11 @@ class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer)
 
     _allowed: ClassVar[Mapping[str, Allowed]] = COMMON
     _listed_when_set: ClassVar[frozenset[str]] = frozenset({"maximize"})
-    """Options that groups hold only when they are on. DCP cannot load a checkpoint that lacks a group's key."""
+    """Options that are keys of a group only when true. DCP cannot load a checkpoint that lacks a group's key."""
     _ignored: ClassVar[frozenset[str]] = frozenset()
     """Arguments of another library's class of this name. A config may give them, and they have no effect."""
     _is_elementwise: ClassVar[bool] = False
-    """Whether it gives the same result on weights that have been flattened, joined and cut anywhere."""
+    """Whether the result is the same on flattened, concatenated and arbitrarily sharded weights."""
 
     def __init__(self, params: ParamsT, backend: Backend, **defaults: Any) -> None:
         BACKEND.check("backend", backend)
@@ -72,7 +72,7 @@ class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer)
         raise NotImplementedError
 
     def _checked_update(self) -> Update:
-        """Raise now for whatever would stop the update halfway, and return a call that makes it."""
+        """Raise now for anything that would stop the update halfway, and return a function that runs the update."""
         return self._update
 
     # Options.
@@ -93,7 +93,7 @@ class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer)
             allowed.check(name, options[name])
 
     def _keep_and_lr(self, group: Group, scale: float = 1.0) -> tuple[float, float]:
-        """The share of a weight that decay leaves, and the rate, at `scale` times the group's rate."""
+        """What weight decay multiplies a weight by, and the learning rate, which is `scale * group["lr"]`."""
         lr = float(group["lr"]) * scale
         if self.decay == "scaled":
             return 1 - group["weight_decay"] * lr, lr
@@ -109,12 +109,12 @@ class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer)
         ).new_state(param)
 
     def _state_for_a_step(self, state: State, param: Tensor, group: Group) -> State:
-        """`state` with all that it lacks. Its moments follow a cast or a new option, as they do in a load."""
-        held, fields = _moments.by_moment(state), self._state_fields(group, param)
-        if not state or not held.keys() >= fields.keys() - {"step"}:
-            state = self._new_state(param, group, but=held) | state
+        """`state` with missing keys filled in, and its moments cast if the model's dtype or `state_dtype` changed."""
+        present, fields = _moments.by_moment(state), self._state_fields(group, param)
+        if not state or not present.keys() >= fields.keys() - {"step"}:
+            state = self._new_state(param, group, but=present) | state
         is_cast = any(
-            isinstance(f, torch.dtype) and k in held and held[k].dtype != f for k, f in fields.items()
+            isinstance(f, torch.dtype) and k in present and present[k].dtype != f for k, f in fields.items()
         )
         return self._adopt_state(state, param, group) if is_cast else state
 
@@ -131,14 +131,14 @@ class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer)
         return state
 
     def _schema(self, group: Group, param: Tensor) -> Schema:
-        """A count of steps that only seeds the rounding is optional, so that dtypes may change between runs."""
+        """`step` is optional where it only seeds stochastic rounding, so that dtypes may change on a resume."""
         in_float32 = self._state_fields(
             group | {"state_dtype": None}, torch.empty(param.shape, dtype=torch.float32, device="meta")
         )
         return Schema(self._state_fields(group, param), optional={"step"} - in_float32.keys())
 
     def _adopt_state(self, saved: State, param: Tensor, group: Group) -> State:
-        """Saved state, in the dtypes and on the device that `param` has in `group`. Other keys come along."""
+        """Convert `saved` to the dtypes and the device that `param` needs in `group`. Unknown keys are kept."""
         stored = self._upgrade_state(saved)
         if fault := _moments.wrong_codes(stored, param):
             raise ValueError(f"saved {fault}")
@@ -151,7 +151,7 @@ class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer)
         if saved.keys().isdisjoint({*fields, *MOMENT_KEYS, "step"}):
             return state  # The parameter has not taken a step yet.
         if "step" not in saved and "step" in self._schema(group, param).optional:
-            saved["step"] = 1  # Whoever kept no count has taken a step all the same.
+            saved["step"] = 1  # It has moments, so it has taken at least one step.
         for key, field in fields.items():
             if key not in saved:
                 raise ValueError(f"saved state lacks {key!r}, which {type(self).__name__} needs")
@@ -164,7 +164,7 @@ class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer)
         return state
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Load as torch does, hooks included, but take the peers' formats and keep the state's dtype."""
+        """Load as torch does, hooks included, but accept llm-foundry's and Composer's state, and keep its dtype."""
         adopted: dict[Tensor, State] = {}
 
         def take_state(_: Optimizer, final: StateDict) -> StateDict:
@@ -179,8 +179,8 @@ class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer)
                         adopted[param] = state
             return {**final, "state": rest, "param_groups": groups}
 
-        # torch would cast all state to the parameter's dtype, so the state goes round it: out after
-        # everyone else's pre-hooks, and in again before their post-hooks.
+        # torch would cast all state to the parameter's dtype. So take the state out after all other
+        # pre-hooks, and put it back before all other post-hooks.
         with (
             self.register_load_state_dict_pre_hook(take_state),
             self.register_load_state_dict_post_hook(lambda _: self.state.update(adopted), prepend=True),

@@ -1,7 +1,7 @@
 """Sort a group's tensors into batches that one kernel can take.
 
-This runs in every step, so nothing can go stale. With many small tensors it is most of what a step costs
-beyond the kernel, so it reads a whole column at a time.
+This runs in every step, so nothing can go stale. With many small tensors it is most of a step's cost outside
+the kernel, so it works on a whole column at a time: all gradients, all weights, or all tensors of one moment.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _Label = TypeVar("_Label", bound=Hashable)
 
 
 Memory = NDArray[np.int64]
-"""A row with each weight's number of elements on this rank, then a row of addresses for each column, scales last."""
+"""Row 0 has each weight's local `numel()`. Then come the `data_ptr()`s: a row for each column, scales last."""
 
 
 class KernelKey(NamedTuple):
@@ -75,15 +75,15 @@ class Batch:
     columns: list[list[Tensor]]
     """This rank's gradients, its weights, and then each kind of moment."""
     scales: list[list[Tensor]] = field(default_factory=list)
-    """Those of each kind of moment, if the moments are codes."""
+    """The block scales of each kind of moment, if the state is eight-bit."""
     memory: Memory | None = None
-    """What `locate` gives, once it is known."""
+    """The cached result of `locate`."""
     grad_factor: Tensor | None = None
-    """Multiplies the gradients as they are read. It stays a tensor, so that no one waits for its device."""
+    """Multiplies the gradients as they are read. It stays a tensor, to avoid a device synchronization."""
     irregularity: str | None = None
-    """Why these tensors cannot be walked as plain runs of memory, if they cannot."""
+    """Why a kernel cannot treat these tensors as flat arrays, or None if it can."""
     first_element: int = 0
-    """Where its tensors start in this rank's whole ones, if they are only some rows of those."""
+    """For a batch made by `rows`: the offset of its first element in the local tensor."""
 
     def locate(self) -> Memory:
         """Where a kernel finds the tensors in this step."""
@@ -93,9 +93,9 @@ class Batch:
         return self.memory
 
     def seeds(self) -> NDArray[np.int64]:
-        """For each parameter, the int32 counter from which its first element draws this step's random bits.
+        """For each parameter, the int32 counter that seeds stochastic rounding of its first element in this step.
 
-        Only the step count and the element's place go in, so ranks, resumed runs and any grouping agree.
+        It depends only on `step` and the element's index, so sharding, resuming and grouping do not change it.
         """
         counters = np.array([state["step"] for state in self.states], np.int64) * STEP_STRIDE
         if not _all_plain([self.params]):
@@ -103,7 +103,7 @@ class Batch:
         return (counters + self.first_element) % 2**32 - 2**31
 
     def rows(self, start: int, stop: int) -> Batch:
-        """Some indices along dimension 0 of a batch of one parameter, in the memory of the whole."""
+        """A view of rows `start:stop`, for a batch of one parameter."""
         columns, scales = (
             [[tensor[start:stop]] for (tensor,) in part] for part in (self.columns, self.scales)
         )
@@ -152,7 +152,7 @@ def assemble(
     states: list[State],
     is_coded: bool,
 ) -> Batch:
-    """All of `params`, which must not be empty. Until it is sorted, its key is only that of the first."""
+    """One batch of all `params`, which must not be empty. Its key is the first one's, until `sort_by_key`."""
     keys = [key + end for end in (CODES, SCALES) for key in formula.moments] if is_coded else formula.moments
     columns = [grads, params, *(list(map(itemgetter(key), states)) for key in keys)]
     if not _all_plain([params]):
@@ -164,7 +164,7 @@ def assemble(
 
 
 def sort_by_key(whole: Batch) -> list[Batch]:
-    """Raises for a parameter that no back end can step."""
+    """Split `whole` into batches of one `KernelKey`. Raises for a parameter that no back end can step."""
     rows = list(zip(*whole.columns, *whole.scales, strict=True))
     for param, row in zip(whole.params, rows, strict=True):
         if fault := _fault(row[: len(whole.columns)], row[len(whole.columns) :]):
@@ -191,7 +191,7 @@ def _all_plain(columns: Sequence[list[Tensor]]) -> bool:
 
 
 def is_uniform(columns: list[list[Tensor]], scales: Sequence[list[Tensor]] = ()) -> bool:
-    """The usual case: all is plain, contiguous, in shape and on one device, and a column has one dtype."""
+    """The usual case: plain contiguous tensors of matching shapes on one device, with one dtype per column."""
     grads, weights, *_ = everything = [*columns, *scales]
     if not _all_plain(everything) or any(grad.layout is not torch.strided for grad in grads):
         return False

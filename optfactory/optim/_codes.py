@@ -1,16 +1,16 @@
 """The arithmetic of eight-bit moments, written once for every back end, under the rules of `_arithmetic`.
 
-A float32's bits, read as an integer, are nearly the logarithm of its size. A code counts equal steps of that
-integer up from its block's floor, so a small element is as exact, in proportion, as a large one. A linear code
-would give Adam a second moment of zero, or a first moment far too large, wherever gradients differ by decades.
+A float32's bits, read as an integer, are nearly the logarithm of its magnitude. A code counts equal steps of that
+integer up from its block's floor, so small and large elements have the same relative error. A linear code would give
+Adam a second moment of zero, or a first moment far too large, wherever gradients differ by orders of magnitude.
 
 Each block takes the finest of four steps with which its codes reach from its smallest element to its largest:
 32, 16, 8 or 4 to an octave. Steps start at powers of two, between which the bits are linear in the value, so
 stochastic rounding has no bias. The block's scale is the bfloat16 of its floor, with the step in the last two bits.
 
-A moment that is applied as it is, like SGD's and Muon's, is better served by a linear code, whose errors are a quarter
-as large in sum. Muon would magnify them, since it raises the weak directions of a matrix to the size of the strong.
-There the scale is the bfloat16 of one step.
+A moment that is applied directly, like SGD's and Muon's, gets a linear code, whose total error is a quarter as large.
+Muon would magnify the error, since it raises a matrix's small singular values to the size of its large ones.
+For a linear code, the block's scale is the bfloat16 of one step.
 
 In every kind of code, 0 is zero and one code marks what is not finite. All other values and codes are called ordinary.
 """
@@ -57,12 +57,12 @@ def size_bits(value: Tensor) -> Tensor:
 
 
 def upper_bound(value: Tensor) -> Tensor:
-    """A block's scale needs the largest of these. What is not finite wraps round to the bottom, and does not count."""
+    """`choose_scale` takes a block's maximum of this. Inf and NaN overflow to negative, and so are ignored."""
     return size_bits(value) + OCTAVE
 
 
 def lower_bound(value: Tensor) -> Tensor:
-    """And the smallest of these. All sizes but zero wrap round to the bottom, so a zero does not count."""
+    """`choose_scale` takes a block's minimum of this. All but zero overflow to negative, so zeros are ignored."""
     return size_bits(value) + SIZE_BITS
 
 
@@ -86,7 +86,7 @@ def choose_scale(upper: Tensor, lower: Tensor, kind: Kind) -> Tensor:
 
 
 def encode(value: Tensor, scale: Tensor, noise: Tensor, kind: Kind) -> Tensor:
-    """The code as an int32. `noise` is sixteen bits, the share of a step that is added before rounding down.
+    """The code as an int32. `noise` is a 16-bit fraction of a step, which is added before rounding down.
 
     Below the floor, a signed moment becomes zero and a square the smallest code, so the update can only shrink.
     """

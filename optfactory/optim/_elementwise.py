@@ -28,14 +28,14 @@ from optfactory.optim._shards import local_part
 _GRAD, _REQUIRES_GRAD = operator.attrgetter("grad"), operator.attrgetter("requires_grad")
 
 Phase: TypeAlias = Any
-"""A number, or an array with one for each parameter. The coefficients that follow from an array are arrays too."""
+"""What may differ between a group's parameters in a step, such as `state["step"]`: one number for all, or an
+array with one for each. Coefficients computed from an array are arrays too."""
 
 
 class ElementwiseOptimizer(BaseOptimizer):
     """Sorts the parameters into batches, and hands each to a kernel with its formula's coefficients.
 
-    A subclass names its formula, and works out the coefficients from a group and a *phase*: the one
-    number in which a group's parameters may differ in a step, such as their count of steps.
+    A subclass names its formula, and computes the coefficients from a parameter group and a `Phase`.
     """
 
     _takes_sparse: ClassVar[bool] = False
@@ -53,11 +53,11 @@ class ElementwiseOptimizer(BaseOptimizer):
         raise NotImplementedError
 
     def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
-        """What the last step multiplied by `lr`, as far as the moments that it left can tell."""
+        """The last update divided by `lr`, without weight decay, as estimated from the moments after that step."""
         raise NotImplementedError
 
     def _lr_scale(self, group: Group, state: State) -> float:
-        """The share of its group's rate at which a parameter took its last step."""
+        """What the group's `lr` was multiplied by for this parameter in its last step."""
         return 1.0
 
     def _counts_steps(self, group: Group) -> bool:
@@ -87,7 +87,7 @@ class ElementwiseOptimizer(BaseOptimizer):
         return {key: moment_dtype(key, group, weight, is_coded) for key in self._formula(group).moments}
 
     def _has_counter(self, group: Group, dtypes: tuple[torch.dtype, ...]) -> bool:
-        """The count also seeds the rounding."""
+        """Whether the state has `step`: the algorithm needs it, or it seeds stochastic rounding."""
         return self._counts_steps(group) or not {torch.bfloat16, *CODE_DTYPES}.isdisjoint(dtypes)
 
     # The step.
@@ -96,7 +96,7 @@ class ElementwiseOptimizer(BaseOptimizer):
     def _adjusted(
         self, grad_factor: Tensor | None, rows: Mapping[Tensor, Sequence[RowRun]]
     ) -> Iterator[None]:
-        """Inside this block, a step multiplies the gradients as it reads them, and scales these rows' updates."""
+        """In this context, `step` multiplies the gradients by `grad_factor`, and scales the updates of `rows`."""
         self._grad_factor, self._rows = grad_factor, rows
         try:
             yield
@@ -115,7 +115,7 @@ class ElementwiseOptimizer(BaseOptimizer):
         return batches
 
     def _gather(self, group: Group) -> list[Batch]:
-        """The group's parameters that move in this step. Those that move for the first time get state."""
+        """Batch the group's trainable parameters that have a gradient, and create any state that they lack."""
         params, grads = list(group["params"]), list(map(_GRAD, group["params"]))
         if not all(map(_REQUIRES_GRAD, params)) or NoneType in map(type, grads):
             params = [param for param in params if param.requires_grad and param.grad is not None]
@@ -137,7 +137,7 @@ class ElementwiseOptimizer(BaseOptimizer):
         if not params:
             return []
         formula = self._formula(group)
-        # A tensor's hash is a call into Python, and the state of a single group is usually in its order.
+        # Hashing a tensor is a slow Python call. With a single group, `self.state` is usually in order already.
         is_in_order = len(params) == len(self.state) and all(map(operator.is_, params, self.state))
         states: list[Any] = list(self.state.values()) if is_in_order else list(map(self.state.get, params))
         if not all(states):
@@ -158,7 +158,7 @@ class ElementwiseOptimizer(BaseOptimizer):
         return self._batches(group, params, grads, is_coded) if recast else batches
 
     def _recast_state(self, batch: Batch) -> bool:
-        """Have the moments follow a model that was cast, as they do in a load. Returns whether they had to."""
+        """Cast the moments if the model was cast, as `load_state_dict` would. Returns whether it did."""
         _, weight, *moments = batch.key.dtypes
         will_be_refused = batch.irregularity and self.backend == "fused"
         if will_be_refused or moments == [
@@ -170,7 +170,7 @@ class ElementwiseOptimizer(BaseOptimizer):
         return True
 
     def _by_rows(self, batch: Batch) -> Iterator[Batch]:
-        """The batch in parts that each have one learning rate. Frozen rows are in none."""
+        """Split the batch into parts with one learning rate each, leaving out frozen rows."""
         if not self._rows:
             yield batch
             return
@@ -232,5 +232,5 @@ class ElementwiseOptimizer(BaseOptimizer):
 
 
 def descent(group: Group) -> float:
-    """The factor of the gradient: -1 under `maximize`."""
+    """The gradient's sign: -1 under `maximize`, else 1."""
     return -1.0 if group.get("maximize") else 1.0

@@ -1,4 +1,4 @@
-"""Reach parameters through an optimizer's groups, which trainers rebuild, and never by a kept reference."""
+"""Look parameters up in `param_groups` each time. Trainers rebuild the groups, so a kept reference goes stale."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def is_named(group: Group) -> bool:
 
 
 def algorithm_of(group: Group, algorithms: Iterable[str]) -> str:
-    """A group that the user added may name none, and then has the optimizer's first."""
+    """The group's `optimizer` key. A group that the user added may lack it, and gets the first of `algorithms`."""
     return group.get("optimizer") or next(iter(algorithms))
 
 
@@ -39,9 +39,10 @@ def group_labels(groups: Sequence[Group]) -> list[str]:
 
 
 def entries(optimizer: Optimizer) -> Iterator[Entry]:
-    for group in filter(is_named, optimizer.param_groups):
-        for name, param in zip(group.get("param_names", ()), group["params"], strict=True):
-            yield Entry(name, param, group)
+    for group in optimizer.param_groups:
+        if is_named(group):
+            for name, param in zip(group.get("param_names", ()), group["params"], strict=True):
+                yield Entry(name, param, group)
 
 
 class GroupFinder:

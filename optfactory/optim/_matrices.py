@@ -14,7 +14,7 @@ from optfactory.optim._newton_schulz import Iteration, orthogonalize, product_dt
 
 
 class Treatment(NamedTuple):
-    """What is done to one weight, or to one expert of a fused weight."""
+    """How one weight, or one expert of a fused weight, is split, orthogonalized and scaled."""
 
     output_dim: int
     split: int | tuple[int, ...]
@@ -25,13 +25,13 @@ class Treatment(NamedTuple):
         return (outputs // self.split,) * self.split if isinstance(self.split, int) else self.split
 
     def scale(self, outputs: int, inputs: int) -> float:
-        """What `adjust_lr_fn` multiplies the rate by."""
+        """What `adjust_lr_fn` multiplies the learning rate by."""
         if self.matches_adamw:
             return 0.2 * math.sqrt(max(outputs, inputs))
         return math.sqrt(max(1, outputs / inputs))
 
     def cost(self, shape: Iterable[int]) -> int:
-        """About the multiplications of the iteration, by which work is shared."""
+        """Roughly the number of multiplications in the iteration. Used to balance work across ranks."""
         sizes = list(shape)
         outputs = sizes.pop(self.output_dim)
         sides = (sorted((rows, math.prod(sizes))) for rows in self.sizes(outputs))
@@ -50,7 +50,7 @@ def orthogonalize_each(weights: Iterable[tuple[Tensor, Treatment]]) -> None:
     alike = defaultdict(list)
     for tensor, treatment in weights:
         dim = treatment.output_dim
-        if dim and tensor.ndim > 2:  # A matrix may stay transposed, but a kernel must join the inputs.
+        if dim and tensor.ndim > 2:  # A matrix may stay transposed, but a convolution's inputs get flattened.
             tensor, dim = tensor.transpose(0, 1), 0
         parts = [tensor] if treatment.split == 1 else tensor.split(treatment.sizes(tensor.shape[dim]), dim)
         for part in parts:

@@ -1,4 +1,4 @@
-"""Whether tensors still have their memory. Offloading and FSDP shrink a storage under its views, and a read crashes."""
+"""Detect freed tensors. Offloading and FSDP shrink a storage under its views, and reading one then crashes."""
 
 from __future__ import annotations
 

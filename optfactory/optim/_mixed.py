@@ -26,12 +26,12 @@ _MEMBERS_KEY = "members"
 class MixedOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer):
     """Steps each group with the algorithm that its `optimizer` key names.
 
-    The groups and the state live here alone. A member is lent its share for the length of a call, so
+    Only this object keeps `param_groups` and `state`. A member optimizer borrows its part for one call, so
     nothing goes stale when a trainer clears the groups or `load_state_dict` replaces them.
     """
 
     def __init__(self, groups: list[Group], members: Mapping[str, Optimizer], lr: float) -> None:
-        """`lr` is the block's own rate, from which some schedulers work out a floor."""
+        """`lr` is the config's top-level learning rate, from which some schedulers compute their minimum."""
         self._members = dict(members)
         # OneCycleLR and CyclicLR cycle one key in every group, and choose it from the defaults.
         # Every algorithm can take "momentum", since `step` passes it on as the first beta.
@@ -61,7 +61,7 @@ class MixedOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer
         return loss
 
     def _step_members(self) -> None:
-        """A refusal should come before any weight moves. Our classes can tell in advance, so they move last."""
+        """Raise before any weight changes, if possible. Our classes are checked up front, so they step last."""
         shares, updates = _by_member(self.param_groups), {}
         for name, groups in shares.items():
             if step_without_hooks(type(self._members[name])) is BaseOptimizer.step:
@@ -76,7 +76,7 @@ class MixedOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer
                     step_without_hooks(type(member))(member)
 
     def train(self) -> None:
-        """Tell the algorithms that have two modes, such as the schedule-free ones, that training goes on."""
+        """Call `train()` on the members that have it, such as the schedule-free optimizers."""
         self._call_members(lambda member: getattr(member, "train", lambda: None)())
 
     def eval(self) -> None:
@@ -120,7 +120,7 @@ class MixedOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer
                     state.update(self._from_member(name, member.state))
                     loaded[name] = iter(member.param_groups)
             for key, value in saved["state"].items():
-                if isinstance(key, str):  # The user's own, which is no member's to load.
+                if isinstance(key, str):  # An entry that the user added, which no member loads.
                     state.setdefault(key, value)
             self.param_groups = [next(loaded[group["optimizer"]]) for group in self.param_groups]
             self.state = state
@@ -143,7 +143,7 @@ class MixedOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer
 
     @contextmanager
     def _lent(self, name: str, groups: list[Group], state: Any = None) -> Iterator[Any]:
-        """The member, with these groups and its share of the state. It may add to both."""
+        """Yield the member with `groups` and its part of the state swapped in. It may add to both."""
         member, state = self._members[name], self.state if state is None else state
         is_shared = not self._is_foreign(name)
         share = state if is_shared else defaultdict(dict, self._for_member(name, state, _keys(groups)))
@@ -173,11 +173,11 @@ class MixedOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer
         return {prefix + key if isinstance(key, str) else key: value for key, value in state.items()}
 
     def _prefix(self, name: str) -> str:
-        """Two classes may keep state under the same name, so the names of all but the first are marked."""
+        """Two third-party classes may use the same string key in `state`, so all but the first get a prefix."""
         return "" if name == next(filter(self._is_foreign, self._members), name) else f"{name}/"
 
     def _is_foreign(self, name: str) -> bool:
-        """Another library's class may walk over all its state, or keep some under names of its own."""
+        """Whether it is a third-party class, which may iterate over all of `state` or add string keys to it."""
         return not type(self._members[name]).__module__.startswith(("torch.optim", "optfactory."))
 
 

@@ -1,7 +1,7 @@
-"""How a moment stands in a parameter's state: as one tensor under its key, or as codes and scales.
+"""How a moment is stored in a parameter's state: as one tensor, or as eight-bit codes and their block scales.
 
-Those two have keys of their own. Under the moment's key, `torch.distributed.checkpoint` would cast codes into
-a float32 moment, and a program that does not know them would take them for values.
+Codes and scales have their own keys, such as `exp_avg_codes`. Under `exp_avg`, `torch.distributed.checkpoint` would
+cast the codes into a float32 moment, and other programs would mistake them for values.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from optfactory.optim._shards import local_values, placed_like, shards_by_dim
 from optfactory.optim._slices import slices
 
 CODES, SCALES = "_codes", "_scales"
-"""What the two keys add to the moment's."""
+"""The suffixes that these two keys add to the moment's key."""
 
 
 def moment_dtype(key: str, group: Group, weight: torch.dtype, is_coded: bool) -> torch.dtype:
@@ -30,12 +30,12 @@ def moment_dtype(key: str, group: Group, weight: torch.dtype, is_coded: bool) ->
         return getattr(torch, name) if name else weight
     if is_coded:
         return _code_dtype(key)
-    # Beside float64, bfloat16 is rounded to the nearest value, and a slow moment would stand still.
+    # With float64 weights, bfloat16 is not rounded stochastically, so a slowly changing moment would get stuck.
     return torch.float32 if weight == torch.float64 else torch.bfloat16
 
 
 def takes_codes(param: Tensor) -> bool:
-    """Whether `param` has rows, and each of its blocks lies on one rank."""
+    """Whether `param` can have eight-bit state: it has rows (see `_blocks`), and no block spans two shards."""
     shape = scales_shape(param.shape)
     if shape is None or param.is_complex() or is_flat_shard(param):
         return False
@@ -58,7 +58,7 @@ def coded_keys(state: Mapping[str, Any]) -> list[str]:
 
 
 def by_moment(state: Mapping[str, Any]) -> State:
-    """`state` with codes under their moment's key, and no scales: for a look at its keys, shapes and dtypes."""
+    """`state` with codes under their moment's key and no scales. Only for inspecting keys, shapes and dtypes."""
     plain = dict(state)
     for key in coded_keys(state):
         plain[key] = plain.pop(key + CODES)
@@ -137,7 +137,7 @@ def local_moment(state: State, key: str) -> Tensor:
 
 
 def finite_unless_marked(codes: Tensor) -> Tensor:
-    """One number, which is NaN if some element of the moment is not finite."""
+    """A scalar: NaN if any code marks a value that is not finite, else 0."""
     if not codes.numel():
         return torch.zeros((), device=codes.device)
     is_marked = codes.min() == SIGNED_NOT_FINITE if codes.is_signed() else codes.max() == SQUARE_NOT_FINITE

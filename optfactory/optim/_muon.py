@@ -49,8 +49,8 @@ AdjustLr = Literal["match_rms_adamw", "original"]
 Replicas = Literal["auto", "all", "none"]
 
 PARAM_LAYOUTS = "param_layouts"
-"""A group's key for what the model says: by name, the layouts that shapes do not imply. It is JSON text, since
-checkpoint tools take a mapping apart at the dots in its keys."""
+"""The group's key for the layouts read from the model, by parameter name, where the shape does not imply them.
+The value is JSON text, since checkpoint tools split a mapping's keys at their dots."""
 
 _SIZE = number("a whole number above 0", lambda value: value > 0, int)
 _FINITE = number("a finite number", math.isfinite)
@@ -80,8 +80,8 @@ class DecoupledMuon(ElementwiseOptimizer):
     """Muon for matrices, fused experts and convolutions, whose weight decay follows only the schedule.
 
     The arguments up to `adjust_lr_fn` are those of `torch.optim.Muon`. `split` cuts each weight along its
-    outputs into matrices of their own: so many equal ones, or ones of these sizes. `layout` is the order of
-    a weight's dimensions, which `build_optimizer` reads from the model; without one, a 3-D weight needs it.
+    outputs into separate matrices: a number of equal parts, or a list of sizes. `layout` is the order of
+    a weight's dimensions, which `build_optimizer` reads from the model; otherwise you must give it for a 3-D weight.
     `replicas` says which ranks hold the same weights and gradients, and so can share the work: those that DDP
     or a device mesh names (`auto`), `all`, or `none`.
     """
@@ -105,7 +105,7 @@ class DecoupledMuon(ElementwiseOptimizer):
     _is_elementwise = False
     _ddp: DdpFinder | None = None
     _last_step: Mapping[int, _Weight] = {}
-    """By the parameter's `id`, for the monitor, which may be handed a parameter without its name."""
+    """Keyed by `id(param)`, since `report_per_parameter_metrics` may get a parameter without its name."""
 
     def __init__(
         self,
@@ -147,20 +147,20 @@ class DecoupledMuon(ElementwiseOptimizer):
         )
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """Layouts are facts of the live model, under its names, so a checkpoint's do not replace them."""
+        """Load, but keep the current `param_layouts`: they describe the live model, under its parameter names."""
         layouts = [group.get(PARAM_LAYOUTS) for group in self.param_groups]
         super().load_state_dict(state_dict)
         for group, text in zip(self.param_groups, layouts, strict=True):
             if text is not None:
                 group[PARAM_LAYOUTS] = text
 
-    # The step. Its two elementwise ends are SGD's, so they share its kernels and its rounding.
+    # The step. The momentum update before orthogonalizing and the weight update after it use SGD's kernels.
 
     def _formula(self, group: Group) -> Formula:
         return NESTEROV if group["nesterov"] else HEAVY_BALL
 
     def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
-        """With these, SGD keeps an average of the gradients, and leaves its direction in place of a weight."""
+        """These make SGD's formula average the gradients, and write its direction where the weight would go."""
         return 0.0, -1.0, descent(group) * (1 - group["momentum"]), group["momentum"], 1.0
 
     def _checked_update(self) -> Update:
@@ -215,7 +215,7 @@ class DecoupledMuon(ElementwiseOptimizer):
         _kernels.update(self.backend, after)
 
     def _weights(self, group: Group) -> Iterator[_Weight]:
-        """Those that move in this step. Raises for one that Muon cannot take, before any has moved."""
+        """The group's parameters that this step updates. Raises for one that Muon cannot take, before any update."""
         names = group["param_names"] if is_named(group) else [""] * len(group["params"])
         from_model = _parsed(group.get(PARAM_LAYOUTS, "{}"))
         known: dict[object, tuple[bool, Treatment, int]] = {}
@@ -227,7 +227,7 @@ class DecoupledMuon(ElementwiseOptimizer):
                 continue
             layout = group["layout"] or from_model.get(name)
             if (key := (param.shape, param.dtype, layout)) not in known:
-                known[key] = _read(name or "A parameter", param, layout, group)
+                known[key] = _treatment_of(name or "A parameter", param, layout, group)
             axes, cuts = self._axes(param, known[key][0], group["replicas"]) if has_ranks else ((), ())
             yield _Weight(param, *known[key], axes, cuts)
 
@@ -264,7 +264,9 @@ class DecoupledMuon(ElementwiseOptimizer):
         return optimizer_metrics
 
 
-def _read(name: str, param: Tensor, layout: Layout | None, group: Group) -> tuple[bool, Treatment, int]:
+def _treatment_of(
+    name: str, param: Tensor, layout: Layout | None, group: Group
+) -> tuple[bool, Treatment, int]:
     if param.is_complex():
         raise ValueError(f"{name} is complex, which Muon does not take. Give it to another optimizer.")
     if layout is None and param.ndim == 3:
@@ -288,7 +290,7 @@ def _read(name: str, param: Tensor, layout: Layout | None, group: Group) -> tupl
 def _rounds(weights: list[_Weight]) -> Iterator[list[_Weight]]:
     """Weights that are orthogonalized together. The size of a round bounds the step's temporary memory.
 
-    Ranks wait for each other in every round, so a round has matrices of like cost, and as many for each rank.
+    Ranks wait for each other in every round, so a round has matrices of similar cost, equally many per rank.
     """
     alike = defaultdict(list)
     for weight in weights:
@@ -315,7 +317,7 @@ def _orthogonalize(pieces: list[Piece], axes: Sequence[Axis]) -> None:
 
 
 def _direction_dtype(param: Tensor) -> torch.dtype:
-    """The same on all ranks, whatever each multiplies in."""
+    """The same on all ranks, even if their `product_dtype` differs."""
     return torch.float64 if param.dtype == torch.float64 else torch.bfloat16
 
 

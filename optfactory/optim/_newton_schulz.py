@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_OBLONG = 1.5
-"""From this ratio of the sides on, two iterations on the Gram matrix take fewer products than two plain ones."""
+_GRAM_ASPECT_RATIO = 1.5
+"""Above this aspect ratio, two iterations on the Gram matrix take fewer multiplications than two plain ones."""
 _LEAST_BAND, _MOST_BANDS = 256, 4
 
 
@@ -37,7 +37,7 @@ def orthogonalize(stack: Tensor, iteration: Iteration, scale: float = 1.0) -> Te
     gram, poly, half, next_poly = x.new_empty(4, count, side, side)
     left = iteration.steps
     while left:
-        is_double = left > 1 and max(rows, columns) > _OBLONG * side
+        is_double = left > 1 and max(rows, columns) > _GRAM_ASPECT_RATIO * side
         left -= 2 if is_double else 1
         factor = 1.0 if left else scale
         _symmetric_product(gram, *((x.mT, x) if is_tall else (x, x.mT)))
@@ -71,7 +71,7 @@ def _product(
 def _symmetric_product(
     out: Tensor, left: Tensor, right: Tensor, add: Tensor | None = None, beta: float = 0, alpha: float = 1
 ) -> None:
-    """The same for stacks whose results are symmetric, as those of polynomials in one Gram matrix are.
+    """`_product` for stacks whose results are symmetric, as polynomials in one Gram matrix are.
 
     A CPU works out large ones in bands up to the diagonal and mirrors them, which saves up to 3/8 of the work.
     """

@@ -21,7 +21,7 @@ class NoOp(BaseOptimizer):
     _allowed: ClassVar[Mapping[str, Allowed]] = {}
 
     def __init__(self, params: ParamsT) -> None:
-        super().__init__(params, "auto", lr=0.0)  # Schedulers expect a rate.
+        super().__init__(params, "auto", lr=0.0)  # Schedulers expect an lr.
 
     def _state_fields(self, group: Group, param: Tensor) -> StateFields:
         return {}

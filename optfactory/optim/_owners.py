@@ -1,7 +1,7 @@
 """Give each of Muon's matrices one rank that orthogonalizes it, and move it there and back.
 
-Ranks are taken one mesh dimension at a time, so DDP, FSDP2, hybrid sharding and tensor parallelism are one
-case. Every rank works out the same owners from the shapes alone.
+Communication goes one mesh dimension at a time, so the same code serves DDP, FSDP2, hybrid sharding and tensor
+parallelism. Every rank computes the same owners from the shapes alone.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Piece(NamedTuple):
 def mesh_axes(
     param: Tensor, has_experts: bool, shares_copies: bool
 ) -> tuple[tuple[Axis, ...], tuple[Cut, ...]]:
-    """The axes of a DTensor, in the order in which it is put together.
+    """The mesh axes of a DTensor, in the order in which its shards are gathered.
 
     Skip a mesh dimension that shards only the expert axis: each rank still has whole matrices.
     """
@@ -56,7 +56,7 @@ def mesh_axes(
     copies: list[Axis] = []
     shards: list[Axis] = []
     cuts: list[Cut] = []
-    # FSDP2 cuts again what tensor parallelism has cut, and marks that with a split factor.
+    # FSDP2 shards again what tensor parallelism has sharded, and marks that placement with `split_factor`.
     for at, placement in sorted(enumerate(param.placements), key=lambda p: hasattr(p[1], "split_factor")):
         if placement.is_partial():
             raise ValueError("Muon cannot update a weight that is held as partial sums")
@@ -79,12 +79,12 @@ def orthogonalize_on_owners(pieces: Sequence[Piece], axes: Sequence[Axis]) -> No
     if not axes or not pieces:
         orthogonalize_each((piece.tensor, piece.treatment) for piece in pieces)
         return
-    shares = _share_out(pieces, axes[0].ranks.size())
-    (_through_shards if axes[0].is_sharded else _through_copies)(shares, axes[0], axes[1:])
+    shares = _assign_to_ranks(pieces, axes[0].ranks.size())
+    (_orthogonalize_sharded if axes[0].is_sharded else _orthogonalize_replicated)(shares, axes[0], axes[1:])
 
 
-def _share_out(pieces: Sequence[Piece], count: int) -> list[list[Piece]]:
-    """The dearest first, each to the rank that has the least so far."""
+def _assign_to_ranks(pieces: Sequence[Piece], count: int) -> list[list[Piece]]:
+    """Assign the pieces to `count` ranks: the costliest first, each to the rank with the least work so far."""
     shares: list[list[Piece]] = [[] for _ in range(count)]
     loads = [(0, rank) for rank in range(count)]
     for piece in sorted(pieces, key=lambda piece: -piece.cost):
@@ -94,69 +94,73 @@ def _share_out(pieces: Sequence[Piece], count: int) -> list[list[Piece]]:
     return shares
 
 
-def _through_copies(shares: list[list[Piece]], axis: Axis, inner: Sequence[Axis]) -> None:
+def _orthogonalize_replicated(shares: list[list[Piece]], axis: Axis, inner: Sequence[Axis]) -> None:
     me = axis.ranks.rank()
     orthogonalize_on_owners(shares[me], inner)
     tensors = [[piece.tensor for piece in share] for share in shares]
     sizes = [sum(map(Tensor.numel, share)) for share in tensors]
     if not any(sizes):
         return
-    # A gather pads all shares to the longest. Where most ranks have none, summing over zeros moves less.
+    # all_gather pads every rank's part to the longest. If most are empty, all_reduce over zeros sends less.
     gathers = max(sizes) * len(sizes) <= 2 * sum(sizes)
     sizes = [max(sizes)] * len(sizes) if gathers else sizes
-    wire = tensors[0][0].new_zeros(sum(sizes), device=axis.device)
-    parts = wire.split(sizes)
+    buffer = tensors[0][0].new_zeros(sum(sizes), device=axis.device)
+    parts = buffer.split(sizes)
     _pack(parts[me], tensors[me])
     if gathers:
         dist.all_gather(list(map(_bytes, parts)), _bytes(parts[me]).clone(), group=axis.ranks)
     else:
-        dist.all_reduce(_bytes(wire), group=axis.ranks)
+        dist.all_reduce(_bytes(buffer), group=axis.ranks)
     for rank, share in enumerate(tensors):
         if rank != me:
             _unpack(parts[rank], share)
 
 
-def _through_shards(shares: list[list[Piece]], axis: Axis, inner: Sequence[Axis]) -> None:
+def _orthogonalize_sharded(shares: list[list[Piece]], axis: Axis, inner: Sequence[Axis]) -> None:
     mine, tensors = shares[axis.ranks.rank()], [piece.tensor for share in shares for piece in share]
-    outer_wire = torch.cat([tensor.reshape(-1) for tensor in tensors])
-    outer_wire = outer_wire.to(axis.device) if axis.device else outer_wire
+    local_buffer = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    local_buffer = local_buffer.to(axis.device) if axis.device else local_buffer
     wholes, shards = [], []
     for piece in mine:
         (dim, sizes), shape = piece.cuts[0], list(piece.tensor.shape)
         shape[dim] = sum(sizes)
-        wholes.append(piece._replace(tensor=outer_wire.new_empty(shape), cuts=piece.cuts[1:]))
+        wholes.append(piece._replace(tensor=local_buffer.new_empty(shape), cuts=piece.cuts[1:]))
         shards.append(wholes[-1].tensor.split(sizes, dim))
     by_rank = [[parts[rank] for parts in shards] for rank in range(len(shares))]
     in_order = [part for parts in by_rank for part in parts]
-    outer_sizes = [sum(piece.tensor.nbytes for piece in share) for share in shares]
-    own_sizes = [sum(part.nbytes for part in parts) for parts in by_rank]
-    own_wire = outer_wire.new_empty(sum(map(Tensor.numel, in_order)))
+    local_sizes = [sum(piece.tensor.nbytes for piece in share) for share in shares]
+    owned_sizes = [sum(part.nbytes for part in parts) for parts in by_rank]
+    owned_buffer = local_buffer.new_empty(sum(map(Tensor.numel, in_order)))
 
-    dist.all_to_all_single(_bytes(own_wire), _bytes(outer_wire), own_sizes, outer_sizes, group=axis.ranks)
-    _unpack(own_wire, in_order)
+    dist.all_to_all_single(
+        _bytes(owned_buffer), _bytes(local_buffer), owned_sizes, local_sizes, group=axis.ranks
+    )
+    _unpack(owned_buffer, in_order)
     orthogonalize_on_owners(wholes, inner)
-    _pack(own_wire, in_order)
-    dist.all_to_all_single(_bytes(outer_wire), _bytes(own_wire), outer_sizes, own_sizes, group=axis.ranks)
-    _unpack(outer_wire, tensors)
+    _pack(owned_buffer, in_order)
+    dist.all_to_all_single(
+        _bytes(local_buffer), _bytes(owned_buffer), local_sizes, owned_sizes, group=axis.ranks
+    )
+    _unpack(local_buffer, tensors)
 
 
-def _views(wire: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+def _views(buffer: Tensor, tensors: list[Tensor]) -> list[Tensor]:
     """The start of a flat buffer, as tensors of these shapes."""
     sizes = [tensor.numel() for tensor in tensors]
-    runs = wire[: sum(sizes)].split(sizes) if sizes else ()
+    runs = buffer[: sum(sizes)].split(sizes) if sizes else ()
     return [run.view(tensor.shape) for run, tensor in zip(runs, tensors, strict=True)]
 
 
-def _pack(wire: Tensor, tensors: list[Tensor]) -> None:
-    for tensor, view in zip(tensors, _views(wire, tensors), strict=True):
+def _pack(buffer: Tensor, tensors: list[Tensor]) -> None:
+    for tensor, view in zip(tensors, _views(buffer, tensors), strict=True):
         view.copy_(tensor)
 
 
-def _unpack(wire: Tensor, tensors: list[Tensor]) -> None:
-    for tensor, view in zip(tensors, _views(wire, tensors), strict=True):
+def _unpack(buffer: Tensor, tensors: list[Tensor]) -> None:
+    for tensor, view in zip(tensors, _views(buffer, tensors), strict=True):
         tensor.copy_(view)
 
 
-def _bytes(wire: Tensor) -> Tensor:
-    """Not every back end moves bfloat16."""
-    return wire.view(torch.uint8)
+def _bytes(buffer: Tensor) -> Tensor:
+    """View as bytes, since not every process group backend supports bfloat16."""
+    return buffer.view(torch.uint8)

@@ -1,6 +1,6 @@
-"""The one description of saved state: an algorithm's for each parameter, and a control's own.
+"""Describe saved state: what an algorithm keeps for each parameter, and what a control keeps.
 
-Our classes and the controls declare it. For other classes it is observed, in a trial or when they are saved.
+Our optimizers and the controls declare a `Schema`. For other classes it is read from a trial step, or on saving.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from optfactory.optim._options import State
 MOMENT_KEYS = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum"}
 )
-"""Where the common algorithms keep their moments. Unlike a key that a user added, these tell whose state it is."""
+"""The moment keys of common algorithms. Unlike keys that a user added, they show which algorithm saved a state."""
 
 
 class Shaped(NamedTuple):
@@ -46,7 +46,7 @@ class Schema:
     fields: Mapping[str, Field]
     optional: Collection[str] = ()
     is_exact: bool = True
-    """False for what a trial of another library's class has shown. A real run may keep more, or less."""
+    """False if it comes from a trial step of a third-party class, which may keep other keys in real training."""
     param_shape: tuple[int, ...] | None = None
     """The shape for which its `Shaped` fields were made."""
     is_sized: bool = True

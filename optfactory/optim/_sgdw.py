@@ -83,7 +83,7 @@ class DecoupledSGDW(ElementwiseOptimizer):
 
     def _upgrade_state(self, state: State) -> State:
         state = super()._upgrade_state(state)
-        # Composer keeps no count: for it, a buffer says that the first step is over.
+        # Composer saves no step. There, having a momentum_buffer means that the first step is over.
         return {"step": 1} | state if state and any(map(self._counts_steps, self.param_groups)) else state
 
     def _coefficients(self, group: Group, phase: Phase) -> Coefficients:

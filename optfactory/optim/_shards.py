@@ -13,7 +13,7 @@ from optfactory._runtime.ranks import is_dtensor
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-_FIRST_INDICES: dict[Hashable, int] = {}  # They are wanted in every step, and slow to work out.
+_FIRST_INDICES: dict[Hashable, int] = {}  # A cache: every step needs them, and they are slow to compute.
 
 
 def local_part(tensor: Tensor, param: Tensor) -> Tensor:

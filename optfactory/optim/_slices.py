@@ -12,7 +12,7 @@ from torch import Tensor
 from optfactory.optim._codes import BLOCK
 
 ELEMENTS = 1 << 19
-"""The most in a slice. An update makes up to 300 bytes of temporaries for each, if they are complex128."""
+"""The most elements in a slice. An update makes up to 300 bytes of temporaries per element, for complex128."""
 
 
 class Slice(NamedTuple):
@@ -39,7 +39,7 @@ WHOLE = Slice(())
 
 
 def slices(shape: Sequence[int], order: Sequence[int] | None = None) -> Iterator[Slice]:
-    """`order` has the dimensions from the outermost in. In their own order, no slice cuts through a block."""
+    """`order` lists the dimensions, outermost first. In the default order, no slice cuts through a block."""
     if math.prod(shape) <= ELEMENTS:
         yield WHOLE
         return

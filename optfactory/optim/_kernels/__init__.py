@@ -43,14 +43,14 @@ def _calls(backend: Backend, jobs: list[Job]) -> list[tuple[_Kernel, list[Job]]]
 
 
 def uniform_memory(backend: Backend, batch: Batch) -> Memory | None:
-    """The batch's addresses, if a kernel will want them and can take the batch whole."""
+    """The batch's addresses, if a fused kernel can take the whole batch as it is. Otherwise None."""
     if backend == "reference" or fused.unsupported(batch.key):
         return None
     return layout.locate(batch.columns, batch.scales)
 
 
 def choose(backend: Backend, batch: Batch) -> _Kernel:
-    """What takes `batch`. Raises if `backend` insists on a kernel and there is none."""
+    """The kernel for `batch`. Raises if `backend` is "fused" and no fused kernel can take it."""
     if backend == "reference":
         return _REFERENCE
     obstacle = batch.irregularity or fused.unsupported(batch.key)

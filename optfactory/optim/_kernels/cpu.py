@@ -24,7 +24,7 @@ from optfactory.optim._kernels.table import ADDRESSES, CHUNK, FIRST_CHUNK, ROW_L
 from optfactory.optim._kernels.translate import translate
 
 _SIGNATURE = types.void(*map(types.CPointer, (types.int64, types.float32, types.float32)), *[types.int64] * 3)
-"""Of `_task`, in the form that `spread` calls."""
+"""The signature of `_task`, as `spread` calls it."""
 
 LOOP: Any = None  # `build` gives it its value for each kernel.
 
@@ -53,7 +53,7 @@ def build(key: KernelKey, measures: bool) -> Launch:
 
 
 def _task(fields: Any, coefficients: Any, sums: Any, rows: int, first: int, past: int) -> None:
-    """Take a table's chunks from `first` up to `past`."""
+    """Process the table's chunks in `range(first, past)`."""
     for chunk in range(first, past):
         row = _row_of(chunk, fields, rows)
         start = (chunk - fields[FIRST_CHUNK * rows + row]) * CHUNK

@@ -1,11 +1,11 @@
-"""The CPU kernel's loop where the moments are codes. It goes block by block, and twice over each.
+"""The CPU kernel's loop for eight-bit state. It makes two passes over each block.
 
 A block's scale depends on all its new moments. So the first pass updates the weights and leaves the moments
-on the stack, and the second codes them from there.
+on the stack, and the second encodes them from there.
 
-Arithmetic limits this loop, not memory. So there is a quick way through full blocks of ordinary values, which most
-are. It leaves out the tests for the others, and runs the second pass over one block inside the first pass over the
-next, where it fills the wait for square roots and divisions. Both ways give the same bits.
+This loop is compute-bound, so it has a fast path for the usual case: a full block of finite, nonzero values.
+That path skips the tests for other values, and runs one block's second pass inside the next block's first,
+which hides the latency of square roots and divisions. Both paths give the same bits.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ class BlockLoop(Loop):
         return builder.load(answer)
 
     def _choose_scales(self, length: Any) -> None:
-        """For the block on the stack. If it is full and ordinary, its extreme sizes are its bounds."""
+        """Choose the scales of the block on the stack. If it is full and ordinary, `_sizes` gives its bounds."""
         builder = self.builder
         sizes = {at: self._reduced(self._sizes[at]) for at in self._moments}
         is_ordinary = builder.and_(
@@ -157,7 +157,7 @@ class BlockLoop(Loop):
         noise.store(self.builder.gep(self._noise, [offset]))
         for at, value in zip(self._moments, values[1:], strict=True):
             value.store(self.builder.gep(self._waiting[at], [offset]))
-            if value.width == WIDTH:  # A full block has no rest.
+            if value.width == WIDTH:  # Only full blocks use these bounds, and they have no scalar tail.
                 size = on_lanes(_codes.size_bits, value)
                 self._widen(self._sizes[at], size, size)
 

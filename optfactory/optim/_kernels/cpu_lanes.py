@@ -19,7 +19,7 @@ FLOAT, INT, HALF, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntT
 
 
 def _operator(on_floats: str | None, on_ints: str | None, *how: str) -> Callable[..., Lanes]:
-    """The method for the builder's instructions of these names."""
+    """Make an operator method that emits the instruction `on_floats` or `on_ints`, by the element type."""
 
     def method(self: Lanes, other: Lanes | float, **options: Any) -> Lanes:
         name = on_floats if self.vector.type.element == FLOAT else on_ints

@@ -16,17 +16,17 @@ from optfactory.optim._batch import KernelKey
 from optfactory.optim._kernels.cpu_lanes import BYTE, FLOAT, HALF, INT, Lanes, on_lanes, prefetch
 
 WIDTH = 16
-"""The elements that are taken at a time: of float32, one line of the cache."""
+"""The elements per loop iteration: one cache line of float32."""
 
 AHEAD = 256
-"""How many elements ahead memory is asked for. A processor's own prefetcher stops at the end of each page."""
+"""The prefetch distance in elements. The hardware prefetcher stops at the end of each page."""
 
 _ELEMENTS = {torch.float32: FLOAT, torch.bfloat16: HALF, torch.int8: BYTE, torch.uint8: BYTE}
 
 
 @dataclass
 class Loop:
-    """The operands are LLVM's values for what the table says of the parameter."""
+    """Emits the loop. The fields from `addresses` on are LLVM values, loaded from the parameter's `Table` entry."""
 
     builder: Any
     key: KernelKey
@@ -37,7 +37,7 @@ class Loop:
     row_length: Any
 
     def write(self, start: Any, stop: Any) -> Any:
-        """Gives the measure's sum of squares, or 0."""
+        """Emit the loop, and return the LLVM value of the measure's sum of squares, which is 0 for an update."""
         self._sums = {width: self._variable(ir.VectorType(FLOAT, width)(None)) for width in (WIDTH, 1)}
         self._walk(start, stop)
         total = FLOAT(0)

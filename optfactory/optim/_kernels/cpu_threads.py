@@ -1,7 +1,7 @@
-"""Run a compiled task on as many threads as torch is allowed, and leave everyone's settings as they were.
+"""Run a compiled task on `torch.get_num_threads()` threads, without changing any library's thread settings.
 
-They are torch's own OpenMP threads where it has such, since those are awake after a backward pass and others
-would compete with them. Numba's pool is never started: once it is, Numba ends any forked process that uses it.
+It uses torch's OpenMP threads if there are any: they are still awake after a backward pass, and other threads
+would compete with them. Numba's pool is never started: once it is, Numba kills any forked process that uses it.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ _TASK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 """Four integers or pointers of the task's own, then the start and the end of the chunks that it is to take."""
 
 _TURNS = 16
-"""A thread comes back for work about this often, so that one that is slow or late holds nobody up.
+"""About how many times a thread fetches work, so that a slow or late thread does not delay the others.
 
-Each turn is a run of chunks, which suits the prefetcher: small tensors made in a row lie side by side.
+Each fetch takes consecutive chunks, which suits the prefetcher: small tensors allocated in a row are adjacent.
 """
 
 _Work = ctypes.c_int64 * 8
-"""The chunks taken so far, those in a turn, all of them, the task's address and its own four arguments."""
+"""The next free chunk, the chunks per turn, the number of chunks, the task's address and its four arguments."""
 
 _OWNER = os.getpid()
 _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
@@ -58,9 +58,9 @@ def _on_openmp(worker: Any) -> Callable[[Any, int], None] | None:
     library = native_library()
     if not (hasattr(library, "GOMP_parallel") and hasattr(library, "omp_pause_resource_all")):
         return None
-    # A child would wait for ever for its parent's threads, so they end before a fork. They restart on demand.
+    # A forked child would wait forever for its parent's threads, so stop them before a fork. They restart on demand.
     os.register_at_fork(before=lambda: library.omp_pause_resource_all(_PAUSE_SOFT))
-    # The team is always whole: a smaller one would end the other threads, and torch would start them again.
+    # Always ask for all threads: a smaller team would end the others, and torch would have to start them again.
     return lambda work, _: library.GOMP_parallel(worker.ctypes, work, torch.get_num_threads(), 0)
 
 

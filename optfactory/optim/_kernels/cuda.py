@@ -1,6 +1,6 @@
 """The CUDA kernel, compiled by Triton for one `KernelKey` at a time. An update never waits for the device.
 
-Its tile size is fixed: an autotuner tries a kernel several times, which an update in place cannot bear.
+The tile size is fixed: an autotuner runs a kernel several times, which would repeat an in-place update.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from optfactory.optim._kernels.translate import translate
 
 
 def options(key: KernelKey) -> dict[str, Any]:
-    """Unfused, the roundings are those of the reference. Unchecked, codes would take over 100 registers."""
+    """Turn FMA fusion off, to round as the reference does. Cap registers: eight-bit state would take over 100."""
     limit = {"maxnreg": 80} if key.is_coded and not torch.version.hip else {}
     return {"num_warps": 8, "enable_fp_fusion": False, **limit}
 
@@ -47,7 +47,7 @@ def build(key: KernelKey, measures: bool) -> Launch:
 
 
 def kernel(key: KernelKey, measures: bool) -> tuple[Any, str]:
-    """The kernel, and its last argument: Triton's disk cache goes by arguments, but not by globals."""
+    """The kernel and its `variant` argument, which is needed because Triton's disk cache ignores globals."""
     if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 3):
         raise ImportError(f"it needs the tuples of Triton 3.3, and this is {triton.__version__}")
 

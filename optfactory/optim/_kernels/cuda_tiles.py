@@ -1,4 +1,4 @@
-"""The CUDA kernel's source, in Triton's language. A thread block takes one chunk of a table, a tile at a time."""
+"""The CUDA kernel's source, in Triton's language. Each program takes one chunk of a table, a tile at a time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from optfactory.optim._kernels.table import ADDRESSES, CHUNK, FIRST_CHUNK, ROW_L
 TILE = 1024
 """With 8 warps, that is 16 bytes of float32 for each thread, and one block of codes for each warp."""
 SMALL_TILE = 256
-"""For elements that are reached one by one. Each needs registers for its addresses, which the whole kernel pays for."""
+"""The tile for unaligned or leftover elements. Each needs address registers, which the whole kernel pays for."""
 
 # `cuda.kernel` gives these their values. NARROW and CODED have one bit for each column, and CODE_KINDS two.
 FORMULA: Any = None
@@ -111,7 +111,7 @@ def _take_tile(
     if MEASURES:
         squares = tl.sum(tl.where(mask, results * results, 0.0))
     else:
-        if CODED:  # Several threads read each scale, and none may find it new.
+        if CODED:  # Several threads read each scale, and all must do so before it is overwritten.
             tl.debug_barrier()
         noise = random_bits(seed + offsets, values[1])
         for column in tl.static_range(1, COLUMNS):

@@ -42,7 +42,8 @@ def unsupported(key: KernelKey) -> str | None:
     """Why there is no kernel for `key`, if there is none."""
     if key.device.type not in COMPILERS:
         return f"there are kernels for cpu and cuda, not for {key.device.type}"
-    for dtype in key.dtypes[:2] if key.is_coded else key.dtypes:
+    dtypes = key.dtypes[:2] if key.is_coded else key.dtypes
+    for dtype in dtypes:
         if dtype not in (torch.float32, torch.bfloat16):
             return f"there are kernels for float32 and bfloat16, not for {dtype}"
     return None

@@ -19,18 +19,18 @@ class MemoryLayout:
     still_holds: Callable[..., bool]
     sizes: list[int]
     storage_sizes: list[int] | None = None
-    """As they were when all were last found large enough. A shrunk storage may come back at its old address."""
+    """The sizes at the last `is_freed` check. Addresses do not tell: a shrunk storage may get its old one back."""
     addresses: list[int] | None = None
     memory: Memory | None = None
 
 
-# A key only says which layout to try. The check decides, so a reused id does no harm.
+# The key only picks the layout to try. `still_holds` decides, so a reused id does no harm.
 _layouts: dict[Hashable, MemoryLayout] = {}
 _MOST_LAYOUTS = 4096
 
 
 def locate(columns: list[list[Tensor]], scales: Sequence[list[Tensor]] = ()) -> Memory | None:
-    """The sizes and addresses of uniform columns of tensors that have their memory, or None for any others."""
+    """The sizes and addresses of the tensors, or None if they fail `is_uniform` or one has been freed."""
     tensors: list[Tensor] = reduce(operator.iadd, (*columns, *scales), [])
     key = id(columns[-1][0]), len(tensors), len(columns)
     layout = _layouts.get(key)

@@ -19,10 +19,10 @@ from optfactory.optim._kernels.fused import Fused
 from optfactory.optim._kernels.reference import Reference
 from optfactory.optim._kernels.table import CHUNK
 
-_PATIENCE = 8
-"""After each failure, a kernel is passed over so many times longer before the next try."""
+_BACKOFF = 8
+"""The backoff: each failure makes the wait before the next attempt this many times longer."""
 
-# Between them, these take every loop of a kernel.
+# Together, these shapes exercise every loop of a kernel.
 _SHAPES = ((CHUNK + 37,), (5,))
 _CODED_SHAPES = ((CHUNK // 256 + 1, 144), (3, 165))
 
@@ -46,7 +46,7 @@ def load(key: KernelKey) -> Fused | str:
     if failure.uses_to_wait:
         failure.uses_to_wait -= 1
         return failure.cause
-    is_passing = False
+    is_transient = False
     with _interrupt_deferred():
         try:
             kernel = Fused(key)
@@ -56,17 +56,17 @@ def load(key: KernelKey) -> Fused | str:
             problem = "gives other results than the reference"
         except Exception as error:  # A compiler, or its absence, can fail in any way; training need not.
             problem = f"failed ({type(error).__name__}: {error})"
-            is_passing = isinstance(error, MemoryError | torch.OutOfMemoryError)
+            is_transient = isinstance(error, MemoryError | torch.OutOfMemoryError)
     failure.cause = f"the {key.device.type} kernel for {key.formula.update.__name__} {problem}"
-    if not is_passing:
-        failure.uses_to_wait = _PATIENCE**failure.times - 1
+    if not is_transient:
+        failure.uses_to_wait = _BACKOFF**failure.times - 1
         failure.times += 1
     return failure.cause
 
 
 @contextmanager
 def _interrupt_deferred() -> Iterator[None]:
-    """The first Ctrl-C waits for the block's end. It would leave a compiler half imported, or be lost in it."""
+    """Defer the first Ctrl-C until the context exits. It could leave a compiler half imported, or be swallowed."""
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

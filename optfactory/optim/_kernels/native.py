@@ -20,7 +20,7 @@ from numba.extending import intrinsic
 def compile_cached(compiler: Callable[..., Any], function: Any, *inputs: object) -> Any:
     """Compile through Numba's disk cache, or without it where it cannot be written. Damaged files are made anew.
 
-    Numba files a function under its name, and looks for changes only in that function's own file. So the
+    Numba keys its cache by function name, and looks for changes only in that function's own file. So the
     name gets a digest of the `inputs`: the other modules and the values that go into the code.
     """
     inputs = (sys.modules[__name__], *inputs)
@@ -34,7 +34,7 @@ def compile_cached(compiler: Callable[..., Any], function: Any, *inputs: object)
             if not _seal(file).exists():
                 file.unlink(missing_ok=True)
         compiled = compiler(cache=True)(named)
-    except Exception:  # A fault that is not the cache's comes up again.
+    except Exception:  # If the cache was not the cause, this raises again.
         return compiler(cache=False)(named)
     with suppress(OSError):
         for file in _cache_files(folder, digest):
@@ -48,7 +48,7 @@ def _cache_files(folder: Path, digest: str) -> list[Path]:
 
 
 def _seal(file: Path) -> Path:
-    """An empty file that vouches for these very bytes. Numba checks none, and would run damaged code."""
+    """The path of an empty marker named after the file's hash. Numba has no checksum, and would run damaged code."""
     return file.with_name(f"{file.name}.{_digest(file.read_bytes())}")
 
 

@@ -54,10 +54,11 @@ def _parts(tensors: list[Tensor], scales: list[Tensor], seed: int | None) -> Ite
     shape = weight.shape
     like = torch.empty(shape, device="meta") if scales else torch.empty_like(weight, device="meta")
     strides = like.stride()
-    # A subclass that stands for other tensors may not know how to be sliced.
+    # A wrapper subclass may not support slicing.
     can_slice = all(type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ for tensor in tensors)
     order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
-    for part in slices(shape, order) if can_slice else [WHOLE]:
+    parts = slices(shape, order) if can_slice else [WHOLE]
+    for part in parts:
         pieces, counters = list(map(part.of, tensors)), None
         if seed is not None:
             first = seed + part.offset(strides)

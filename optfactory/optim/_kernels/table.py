@@ -14,12 +14,12 @@ from optfactory.optim._blocks import row_length
 from optfactory.optim._codes import BLOCK
 
 CHUNK = 1 << 16
-"""Tensors are cut into chunks of this many elements, which threads or thread blocks share out."""
+"""Tensors are cut into chunks of this many elements, which are divided among CPU threads or Triton programs."""
 
 FIRST_CHUNK, SEED, ROW_LENGTH, SPAN, SIZE, ADDRESSES = range(6)
 """The table's fields. The addresses take one field for each column of a batch, and then for each of its scales.
 
-Chunks are cut from the span. That is the size, but with codes the last block of each row counts in full.
+Chunks are cut from `SPAN` elements. That is `SIZE`, but with eight-bit state each row is padded to whole blocks.
 """
 
 
@@ -56,7 +56,7 @@ class Table(NamedTuple):
         return cls(fields, coefficients, chunks, grad_factor)
 
     def without_races(self, itemsize: int) -> list[Table]:
-        """The table in parts to run one after another: weights that share memory must take turns."""
+        """Split the table into parts to run in sequence, so that weights that share memory are not updated at once."""
         sharing = _sharing(self.fields[ADDRESSES + 1].tobytes(), self.fields[SIZE].tobytes(), itemsize)
         if not sharing:
             return [self]
@@ -75,7 +75,7 @@ class Table(NamedTuple):
         return sums
 
 
-# The weights' sizes and addresses seldom change from step to step, so these two take fields as bytes.
+# Sizes and addresses seldom change between steps, so these two are cached, and take bytes to be hashable.
 
 
 @functools.lru_cache(maxsize=64)

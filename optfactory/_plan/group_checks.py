@@ -1,4 +1,4 @@
-"""Checks on the finished groups: rules that train nothing, decay that runs away, what an optimizer refuses."""
+"""Check the finished parameter groups: rules that train nothing, too much weight decay, what an optimizer refuses."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from optfactory._problems import Problems, some
 from optfactory._spec.spec import Spec
 
 HIGH_DECAY = 1e-3
-_NEGLIGIBLE_RATE = 1e-6
+_NEGLIGIBLE_LR = 1e-6
 
 
 def check_frozen_rules(spec: Spec, claims: Sequence[Claim], trained: Set[int], problems: Problems) -> None:
@@ -25,8 +25,8 @@ def check_frozen_rules(spec: Spec, claims: Sequence[Claim], trained: Set[int], p
 
 
 def check_decay(spec: Spec, groups: Sequence[GroupDecision], trained: Set[int], problems: Problems) -> None:
-    top_rate = spec.settings.options.get("lr") if spec.settings else None
-    said = set()
+    top_lr = spec.settings.options.get("lr") if spec.settings else None
+    warned = set()
     for group in groups:
         settings, decay = group.settings, group.options.get("weight_decay")
         if settings.decay != "decoupled" or not decay or trained.isdisjoint(group.members):
@@ -36,8 +36,8 @@ def check_decay(spec: Spec, groups: Sequence[GroupDecision], trained: Set[int], 
             f"each step multiplies the weights by {1 - decay:.10g}, "
             f"which leaves {max(1 - decay, 0) ** 1000:.3g} of them after 1,000 steps."
         )
-        is_held = rate == 0 or (top_rate and rate < top_rate * _NEGLIGIBLE_RATE)
-        if is_held and group.scale >= _NEGLIGIBLE_RATE:
+        is_lr_negligible = rate == 0 or (top_lr and rate < top_lr * _NEGLIGIBLE_LR)
+        if is_lr_negligible and group.scale >= _NEGLIGIBLE_LR:
             place = settings.places.get("lr", spec.place)
             cause = f"lr is {rate:g}, but weight_decay {decay:g} keeps running at full strength: {shrinks}"
             hint = "To hold weights still, use lr_scale or disable_grad, or set weight_decay: 0."
@@ -47,15 +47,15 @@ def check_decay(spec: Spec, groups: Sequence[GroupDecision], trained: Set[int], 
             hint = f"A value meant for torch's AdamW would be {decay * group.options['lr']:.3g} here."
         else:
             continue
-        if place not in said:
-            said.add(place)
+        if place not in warned:
+            warned.add(place)
             problems.warn(place, cause, hint)
 
 
 def check_shapes(
     spec: Spec, groups: Sequence[GroupDecision], param_index: ParamIndex, problems: Problems
 ) -> None:
-    """Ask each optimizer whether it takes its groups: Muon takes only matrices, and L-BFGS only the whole."""
+    """Check that each optimizer accepts its groups. For example, Muon needs matrices, and L-BFGS a single group."""
     has_extra = any(rule.settings and rule.settings.extra for rule in spec.rules)
     ndims = param_index.inventory.ndims()
     for group in groups:
@@ -79,8 +79,9 @@ def check_shapes(
                 "Add a last rule for the rest, such as {param_str_match: ., extra: {...}}.",
             )
             continue
-        found = sorted({ndims[at] for at in group.members} - {2})
-        for ndim in [ndim for ndim in found if not algorithm.accepts(given, group.settings.extra, ndim)][:1]:
+        for ndim in sorted({ndims[at] for at in group.members} - {2}):
+            if algorithm.accepts(given, group.settings.extra, ndim):
+                continue
             names = param_index.names(at for at in group.members if ndims[at] == ndim)
             problems.error(
                 group.place,
@@ -88,12 +89,13 @@ def check_shapes(
                 f"Give it a rule such as {{role: matrix, ndim: 2, optimizer: {algorithm.name}}},",
                 "under another optimizer for the rest. If those are frozen, drop_frozen: true leaves them out.",
             )
+            break
 
 
 def check_matrices(
     inventory: Inventory, groups: Sequence[GroupDecision], trained: Set[int], problems: Problems
 ) -> None:
-    """What our Muon trains must be matrices that its `layout` and `split` fit. What stays frozen may be anything."""
+    """Check that what `DecoupledMuon` trains are matrices that fit `layout` and `split`. Skip frozen parameters."""
     groups = [group for group in groups if group.settings.algorithm.takes_matrices]
     if not groups:
         return
@@ -101,7 +103,9 @@ def check_matrices(
     faulty = defaultdict(list)
     for group in groups:
         algorithm, options, places = group.settings.algorithm.name, group.options, group.settings.places
-        for at in (at for at in group.members if at in trained):
+        for at in group.members:
+            if at not in trained:
+                continue
             info, layout = inventory.params[at], options.get("layout") or layouts[at]
             if at in inventory.lazy_ndims and (inventory.lazy_ndims[at] is None or ndims[at] > 1):
                 continue  # It has no sizes yet, so the first step checks it.
@@ -124,7 +128,7 @@ def check_matrices(
 
 
 def check_one_rate(groups: Sequence[GroupDecision], problems: Problems) -> None:
-    """Some optimizers, such as Prodigy, estimate one rate for all their parameters and refuse a second."""
+    """Some optimizers, such as Prodigy, estimate one learning rate, and refuse groups whose `lr` differs."""
 
     def rate_of(group: GroupDecision) -> object:
         return group.options["lr"], group.rule and group.rule.schedule

@@ -1,11 +1,11 @@
-"""Name patterns that select something, but more or other than they seem to say."""
+"""Warn of name patterns that match more than they seem to, as `layers.1` also matches `layers.10`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 
-from optfactory._plan.matching import Matcher
+from optfactory._plan.pattern_search import Matcher
 from optfactory._problems import Problems, quoted, some
 from optfactory._spec.patterns import Pattern
 
@@ -20,7 +20,9 @@ _USE_LAYERS = "To pick layers by number, use a selector such as {layers: 1} or {
 def check_regexes(patterns: Sequence[Pattern], matcher: Matcher, names: Set[int], problems: Problems) -> None:
     """`names` are the indices of the names on which these patterns, together, take effect."""
     written = {number for pattern in patterns for number in _numbers_in(pattern)}
-    for pattern in (pattern for pattern in patterns if not pattern.is_glob):
+    for pattern in patterns:
+        if pattern.is_glob:
+            continue
         hits, regex = matcher.find(pattern), quoted(pattern.text)
         if _STRAY_BAR.search(pattern.text) and len(hits) == len(matcher.names):
             problems.warn(
@@ -30,7 +32,7 @@ def check_regexes(patterns: Sequence[Pattern], matcher: Matcher, names: Set[int]
             problems.warn(pattern.place, f"in {regex}, {brackets[0]} is one digit, not a range.", _USE_LAYERS)
         elif _numbers_in(pattern):
             matched = (matcher.names[index] for index in hits if index in names)
-            if longer := _overruns(pattern, matched, written, matcher):
+            if longer := _partly_matched_numbers(pattern, matched, written, matcher):
                 problems.warn(pattern.place, f"the regex {regex} runs on into {some(longer)}.", _USE_LAYERS)
 
 
@@ -41,7 +43,7 @@ def check_ties(
     verb: str,
     problems: Problems,
 ) -> None:
-    """Warn of tied parameters that the patterns reach by only some of their names."""
+    """Warn if the patterns match only some of a tied parameter's names."""
     reached = {
         matcher.names[index]: pattern for pattern in patterns if ties for index in matcher.find(pattern)
     }
@@ -59,8 +61,10 @@ def _numbers_in(pattern: Pattern) -> list[str]:
     return re.findall(r"[0-9]+", _COUNTS.sub("", pattern.text))
 
 
-def _overruns(pattern: Pattern, matched: Iterable[str], written: Set[str], matcher: Matcher) -> list[str]:
-    """The starts of names, such as `layers.10`, whose number the regex reads only one end of."""
+def _partly_matched_numbers(
+    pattern: Pattern, matched: Iterable[str], written: Set[str], matcher: Matcher
+) -> list[str]:
+    """The name prefixes, such as `layers.10`, where the regex matches only the start or the end of the number."""
     suspects: dict[tuple[int, str], re.Match[str]] = {}
     for name in matched:
         for number in _LONG_NUMBER.finditer(name):

@@ -1,8 +1,8 @@
 """Search names for patterns with Python's `re`, within a budget of time.
 
-Nothing can interrupt `re` off the main thread. So a pattern whose cost is bounded runs here, a few
-names between looks at the clock, and any other runs in a child process that can be stopped. Both
-count processor time, so that a busy machine refuses nothing that an idle one accepts.
+Nothing can interrupt `re` off the main thread. So a pattern whose cost is bounded runs in this process, with a
+time check every few names, and any other runs in a child process that can be killed. Both measure CPU
+time, so that a config passes or fails the same way on a busy machine.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from optfactory._spec.patterns import Pattern
 _STEPS_AT_A_TIME = 3e7
 _MOST_SECONDS_A_STEP = 5e-8
 
-# It answers one request a line. The timer's signal ends it. Windows has no such timer.
+# The child answers one JSON request per line. SIGPROF kills it when time is up; Windows has no such timer.
 _CHILD = """
 import json, re, signal, sys, time
 for request in sys.stdin:
@@ -54,14 +54,14 @@ class Matcher:
         self._seconds_left = limits.MATCH_SECONDS + limits.ALL_PATTERNS_SECONDS_A_NAME * len(names)
 
     def find(self, pattern: Pattern) -> list[int]:
-        """The indices of the names that hold `pattern`."""
+        """The indices of the names that `pattern` matches."""
         key = pattern.text, pattern.is_glob
         if key not in self._found:
             self._found[key] = self.search(pattern, self._dotted if pattern.is_glob else self.names)
         return self._found[key]
 
     def search(self, pattern: Pattern, texts: Sequence[str]) -> list[int]:
-        """The same for other texts, which are no longer than the names."""
+        """Like `find`, but in `texts`, none of which may be longer than the longest name."""
         is_bounded = pattern.steps(self._longest) <= _STEPS_AT_A_TIME
         found, seconds = (self._search_here if is_bounded else self._search_in_child)(pattern, texts)
         self._seconds_left -= seconds
@@ -81,7 +81,7 @@ class Matcher:
                 raise _too_slow(pattern)
             chunk = texts[start : start + size]
             found += compress(range(start, start + size), map(search, chunk))
-            # A pause for garbage collection is on this clock too, and is not the pattern's doing.
+            # thread_time() includes garbage collection, so cap it at the most that the pattern can cost.
             seconds = min(time.thread_time() - began, (start + len(chunk)) * steps * _MOST_SECONDS_A_STEP)
         return found, seconds
 
