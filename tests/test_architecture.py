@@ -1,6 +1,8 @@
 """Imports go one way, and the pure layers need no torch."""
 
 import ast
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -85,3 +87,39 @@ print([group.options["lr"] for group in decisions.groups], decisions.stages[0].t
 def test_parsing_and_planning_import_no_torch():
     result = subprocess.run([sys.executable, "-c", PURE], capture_output=True, text=True, check=True)
     assert result.stdout == "[0.25, 0.5] {1} False\n"
+
+
+def files_with(pattern):
+    paths = sorted(PACKAGE.rglob("*.py"))
+    return [
+        str(path.relative_to(PACKAGE))
+        for path in paths
+        if re.search(pattern, path.read_text(encoding="utf-8"))
+    ]
+
+
+def test_adapters_import_one_module_of_ours():
+    outside = [
+        path for path in files_with(r"(from|import) optfactory(?!\.integrations)") if "integrations" in path
+    ]
+    assert outside == ["integrations/_adapter.py"]
+
+
+def test_one_module_scans_the_heap_or_the_stack():
+    """`_problems` only finds the line at which to point a warning."""
+    assert files_with(r"gc\.get_|_getframe|currentframe|inspect\.stack") == [
+        "_problems.py",
+        "_runtime/discovery.py",
+    ]
+
+
+def test_the_manual_lists_the_parts_in_their_order():
+    table = (PACKAGE.parent / "docs" / "architecture.md").read_text().partition("## ")[0]
+    rows = re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)
+    assert re.findall(r"\w+", " ".join(rows)) == ORDER[:-2]
+
+
+def test_the_source_of_every_public_class_can_be_read():
+    public = [getattr(module, name) for module in (optfactory, optfactory.optim) for name in module.__all__]
+    for cls in [*filter(inspect.isclass, public), optfactory.optim.MixedOptimizer]:
+        assert inspect.getsource(cls).startswith(f"class {cls.__name__}")

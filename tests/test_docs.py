@@ -2,7 +2,7 @@
 
 A page's blocks run top to bottom in a scratch folder. A YAML block that starts with a file's name in a
 comment is saved under that name. A comment above a Python block can say that it is quoted from a tested
-file (`<!-- from examples/NAME.py -->`).
+file (`<!-- from examples/NAME.py -->`). Blocks with any other comment extend the package, in `test_extending.py`.
 """
 
 import re
@@ -41,7 +41,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for note, language, code in BLOCK.findall(page.read_text()):
         if note.startswith("from "):
             assert is_quoted_from(code, ROOT / note.removeprefix("from "))
-        elif language == "python":
+        elif language == "python" and not note:
             exec(compile(code, page.name, "exec"), vars(module))
         elif language == "yaml" and (file := re.match(r"# (\S+\.yaml)\n", code)):
             Path(file[1]).write_text(code)

@@ -71,3 +71,29 @@ def test_a_new_pickle_names_no_private_module(name):
         text for _, text, _ in pickletools.genops(data) if isinstance(text, str) and "optfactory" in text
     }
     assert modules <= {"optfactory", "optfactory.optim"}
+
+
+class PicklesEverything(torch.optim.SGD):
+    def __getstate__(self):
+        return vars(self)
+
+
+def test_one_of_0_2_0_whose_class_pickles_all_its_attributes_goes_on():
+    model, optimizer = pickle.loads((SAMPLES.parents[1] / "0.2.0" / "all_attributes.pkl").read_bytes())
+    assert current_stage(optimizer) == "bias"
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert (current_stage(optimizer), model.weight.requires_grad, optimizer.param_groups[0]["lr"]) == (
+        "all",
+        True,
+        0.5,
+    )
+    assert b"optfactory._" not in pickle.dumps(optimizer)
+
+
+def test_a_record_of_a_later_version_says_so(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("optfactory._driver.record.VERSION", 2)
+        data = pickle.dumps(Run(config()).optimizer)
+    with pytest.raises(ValueError, match="version 2, which needs a later optfactory"):
+        pickle.loads(data)

@@ -74,6 +74,8 @@ class Control:
     needs: ClassVar[frozenset[Capability]] = frozenset()
     schema: ClassVar[Schema] = Schema({})
     """Of `state`, which checkpoints and pickles hold: numbers, and lists of them."""
+    counts_steps = False
+    """Whether a checkpoint needs the counts of steps and skips."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -81,11 +83,6 @@ class Control:
         self.state = self.schema.new_state()
         self.stats: dict[str, float] = {}
         """For `step_stats`."""
-
-    @property
-    def counts_steps(self) -> bool:
-        """Whether a checkpoint needs the counts of steps and skips."""
-        return False
 
     def before(self, step: Step) -> None:
         """The gradients exist, and no weight has moved. With a closure, this follows each call of it."""

@@ -16,10 +16,7 @@ from optfactory.optim._shards import local_values
 
 class Monitor(Control):
     needs = frozenset({Capability.GLOBAL_NORM, Capability.ONE_CALL_A_STEP})
-
-    @property
-    def counts_steps(self) -> bool:
-        return True
+    counts_steps = True
 
     def before(self, step: Step) -> None:
         every = in_steps(self.value, step.setup.length)

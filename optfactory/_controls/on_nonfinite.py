@@ -13,9 +13,9 @@ from optfactory.optim._shards import local_values
 class NonFiniteGuard(Control):
     needs = frozenset({Capability.ONE_CALL_A_STEP})
 
-    @property
-    def counts_steps(self) -> bool:
-        return bool(self.value == "skip")
+    def __init__(self, value: str) -> None:
+        super().__init__(value)
+        self.counts_steps = value == "skip"
 
     def before(self, step: Step) -> None:
         if step.evaluation > 1:
