@@ -96,3 +96,10 @@ class Spec:
     schedule: Schedule | None = None
     controls: Mapping[str, Any] = field(default_factory=dict)
     """The value of each of `CONTROL_KEYS` that is switched on."""
+
+
+class Recipe:
+    """Some pickles of 0.2.0 name this class, and never use it. See `_pickles._OldHookOwner`."""
+
+    def __init__(self, *fields: Any) -> None:
+        pass
