@@ -169,3 +169,36 @@ def test_ddp_and_fsdp():
         run_on_ranks(parallel_facts)
         == [[2, True, False, True, True, [(3,), (3, 2)], [True, True], "DTensor", "cpu"]] * 2
     )
+
+
+def gathered_and_sharded():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=False)
+    shard, before = model.weight, private.fsdp2_shards(model)
+    model(torch.ones(2))
+    return before, model.weight is shard, private.fsdp2_shards(model)[model.weight] is shard
+
+
+def test_a_gathered_parameter_leads_back_to_its_shard():
+    assert run_on_ranks(gathered_and_sharded) == [({}, False, True)] * 2
+
+
+def sum_after_skipped_collectives():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    sharded = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Shard(0)])
+    if dist.get_rank() == 0:  # The other rank would take any of these for its own sum below.
+        with private.collectives_skipped():
+            dist.all_reduce(torch.ones(3), group=dist.new_group([0, 1]))
+            dist.all_gather([torch.ones(3), torch.ones(3)], torch.ones(3))
+            dist.barrier()
+            assert sharded.full_tensor().shape == (4,)
+    dist.all_reduce(total := torch.tensor(1.0 + dist.get_rank()))
+    return total.item()
+
+
+def test_skipped_collectives_reach_no_other_rank():
+    assert run_on_ranks(sum_after_skipped_collectives) == [3, 3]
