@@ -22,6 +22,7 @@ _ENTRY_POINTS = {
     **dict.fromkeys(("_new_public_object", "_restore_driver", "_restore_optimizer"), "_pickles"),
     **dict.fromkeys(("_after_class_saved", "_after_class_loaded"), "_driver.methods"),
     **dict.fromkeys(("_enter_norm", "_leave_norm"), "_driver.norm_statistics"),
+    "LoadReport": "_checkpoint.by_name",
 }
 
 
@@ -158,10 +159,15 @@ class _OldHookOwner:
         return find(f"_{name}")
 
 
-def _find_mixed_optimizer(name: str) -> Any:
-    if name != "MixedOptimizer":
-        raise AttributeError(name)
-    return importlib.import_module("optfactory.optim").MixedOptimizer
+def _moved(name: str, module: str) -> dict[str, Any]:
+    """The contents of an old module whose one class is now found in `module`. It is imported when it is asked for."""
+
+    def find_class(wanted: str) -> Any:
+        if wanted != name:
+            raise AttributeError(wanted)
+        return getattr(importlib.import_module(module), name)
+
+    return {"__getattr__": find_class}
 
 
 # The other optimizer classes are still in the modules that those pickles name.
@@ -177,7 +183,8 @@ _OLD_NAMES: dict[str, dict[str, Any]] = {
     "_training.supervisor": {"Supervisor": _Supervisor},
     "_algorithms.scratch": {"Maker": SimpleNamespace},
     "_build": {},
-    "_build.mixed": {"__getattr__": _find_mixed_optimizer},
+    "_build.mixed": _moved("MixedOptimizer", "optfactory.optim"),
+    "_checkpoint.matching": _moved("LoadReport", "optfactory"),
     "_step": {},
     "_step.run": {"Run": _OldHookOwner},
     "_checkpoint.checkpointer": {"Checkpointer": _OldHookOwner},

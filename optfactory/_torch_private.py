@@ -184,6 +184,11 @@ def is_fsdp1_shard(param: Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
 
 
+def is_fsdp1_flat_parameter(param: Tensor) -> bool:
+    """Whether it stands for many parameters, as it does without `use_orig_params`."""
+    return getattr(param, "_is_flat_param", False)
+
+
 def fsdp1_shapes(wrapper: nn.Module) -> dict[int, tuple[int, ...]]:
     """The whole shapes, by `id`, of the parameters that an FSDP1 wrapper has turned into flat shards."""
     flat = getattr(vars(wrapper).get("_handle"), "flat_param", None)

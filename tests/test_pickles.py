@@ -97,3 +97,10 @@ def test_a_record_of_a_later_version_says_so(monkeypatch):
         data = pickle.dumps(Run(config()).optimizer)
     with pytest.raises(ValueError, match="version 2, which needs a later optfactory"):
         pickle.loads(data)
+
+
+def test_a_load_report_of_0_2_0_opens_and_is_saved_by_a_public_name():
+    report = pickle.loads((SAMPLES.parents[1] / "0.2.0" / "load_report.pkl").read_bytes())
+    assert report.loaded == ("weight", "bias")
+    assert b"optfactory._" not in pickle.dumps(report)
+    assert pickle.loads(pickle.dumps(report)) == report

@@ -35,13 +35,18 @@ class Algorithms:
         """Empty for a group that the user added."""
         return self.planned_options.get(group.get("name", ""), {})
 
-    def traits(self, group: Group, with_rates: bool = False) -> Traits:
+    def traits(self, group: Group, with_decay: bool = False) -> Traits:
         """Under the group's present options. The counters that a class may keep beside them are left out."""
         cls, arguments = self.constructors[self.name(group)]
         planned, names = self.planned(group), read_arguments(cls)[0]
         keys = group.keys() & names if planned else group.keys() - RESERVED_GROUP_KEYS
         options = planned | {key: value for key, value in group.items() if key in keys}
-        return traits_of(cls, arguments, {k: v for k, v in options.items() if with_rates or k not in _RATES})
+        options = {key: value for key, value in options.items() if key not in _RATES}
+        if (
+            with_decay and "weight_decay" in group
+        ):  # Only whether there is any, since it may change in every step.
+            options["weight_decay"] = 1e-4 if group["weight_decay"] else 0.0
+        return traits_of(cls, arguments, options)
 
     def not_elementwise(self) -> list[str]:
         """The algorithms that need whole tensors. A group's own keys may choose one, as `use_muon` does."""

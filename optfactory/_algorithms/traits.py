@@ -65,11 +65,22 @@ class Traits:
 
     def as_constructed(self, options: Mapping[str, Any]) -> Group:
         """These of its arguments, for a group. A constructor may change one, as GrokFastAdamW rescales `lr`."""
-        if self.writes_into_groups:
-            with suppress(Exception):  # A scale may have taken lr to a value that only a group may have.
-                changed = options.keys() & self._trial.arguments.keys() & self.defaults.keys()
-                return {**options, **{key: copy.deepcopy(self.defaults[key]) for key in changed}}
-        return dict(options)
+        changed = self._made_for_defaults_only if self.writes_into_groups else {}
+        return {key: copy.deepcopy(changed[key]) if key in changed else options[key] for key in options}
+
+    @cached_property
+    def _made_for_defaults_only(self) -> Group:
+        """What the constructor makes of each argument that it leaves as it is in a group."""
+        arguments = self._trial.arguments
+        with suppress(Exception):  # A scale may have taken lr to a value that only a group may have.
+            in_group = {key: arguments[key] for key in arguments.keys() & self.defaults.keys()}
+            group = (
+                Trial(self.cls, arguments, {**self._trial.options, **in_group})
+                .run([small_tensor()])
+                .param_groups[0]
+            )
+            return {key: self.defaults[key] for key, value in in_group.items() if group[key] == value}
+        return {}
 
     @cached_property
     def keys_after_a_step(self) -> Group:

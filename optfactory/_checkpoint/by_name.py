@@ -34,6 +34,9 @@ class LoadReport:
     """Their saved state went unused: they are gone, never trained, or now need other state."""
 
 
+LoadReport.__module__ = "optfactory"  # For pickles: see `_pickles`.
+
+
 def fit_by_name(checkpoint: Checkpoint, optimizer: Optimizer, setup: Setup) -> tuple[StateDict, LoadReport]:
     saved, live = checkpoint.by_name, {entry.name: entry for entry in entries(optimizer)}
     algorithms = setup.algorithms

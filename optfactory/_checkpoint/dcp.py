@@ -78,7 +78,15 @@ class DcpSession:
             self._held.enter_context(all_stages_trainable(optimizer))
             self._held.enter_context(_placeholders(optimizer, setup))
             self._add_stand_in(optimizer)
+            self._add_counters(optimizer, setup)
         return True
+
+    def _add_counters(self, optimizer: Optimizer, setup: Setup) -> None:
+        """The flat format hands back only the live groups' keys, to which some classes add in their first step."""
+        for group in optimizer.param_groups:
+            for key, value in _keys_to_come(group, setup).items():
+                group[key] = value
+                self._held.callback(group.pop, key, None)
 
     def _add_stand_in(self, optimizer: Optimizer) -> None:
         """The flat format keeps a group under its parameters' names, so a part that trains nothing needs one."""
@@ -120,8 +128,7 @@ class DcpSession:
             add_records(saved, optimizer, setup.algorithms)
         if is_calling():
             for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-                if (traits := setup.algorithms.traits(group)).writes_into_groups:
-                    saved_group.update(_zeroed(deepcopy(traits.keys_after_a_step)) | saved_group)
+                saved_group.update(_keys_to_come(group, setup) | saved_group)
                 if setup.pipeline:
                     # Under another split, one group holds parameters of several old parts, whose groups must agree.
                     saved_group.update({"param_names": _ANY_NAMES, HAS_STATE: ""})
@@ -197,6 +204,13 @@ def _placeholders(optimizer: Optimizer, setup: Setup) -> Iterator[None]:
     finally:
         for param in added:
             state.pop(param, None)
+
+
+def _keys_to_come(group: Group, setup: Setup) -> Group:
+    """Placeholders for the keys that the class's first step will add to the group."""
+    traits = setup.algorithms.traits(group)
+    later = traits.keys_after_a_step if traits.writes_into_groups else {}
+    return {key: _zeroed(deepcopy(value)) for key, value in later.items() if key not in group}
 
 
 def _is_placeholder(state: Mapping[str, Any]) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
+from optfactory._algorithms.trial import small_tensor
 from optfactory._checkpoint import dcp
 from optfactory._checkpoint.by_name import LoadReport, fit_by_name
 from optfactory._checkpoint.exact import fit_exactly
@@ -116,7 +117,10 @@ def _resume(
     setup, groups = driver.setup, state_dict["param_groups"]
     saved = SavedProgress.of(groups)
     if not saved.counts and driver.counts_steps:
-        saved = _with_estimated_count(saved, state_dict, warns=setup.timeline.is_scheduled and not is_exact)
+        warns = (
+            setup.timeline.is_scheduled and not is_exact and not _is_unstepped(state_dict, optimizer, driver)
+        )
+        saved = _with_estimated_count(saved, state_dict, warns)
     for key, control in driver.controls.items():
         control.state, control.stats = read_control_state(groups, key, control.schema), {}
     if not setup.timeline.is_scheduled:  # The saved schedule's factor must not stay in the learning rate.
@@ -134,6 +138,13 @@ def _resume(
             f"it has taken {progress.steps:,} steps, so the config's schedule of {total:,} is already over."
         )
         warn(CHECKPOINT.say(cause, "Count those steps in total_steps."))
+
+
+def _is_unstepped(state_dict: StateDict, optimizer: Optimizer, driver: Driver) -> bool:
+    """Whether the checkpoint has no state, though a step of its algorithm would have made some."""
+    group, algorithms = optimizer.param_groups[0], driver.setup.algorithms
+    is_same = state_dict["param_groups"][0].get("optimizer") == algorithms.name(group)
+    return is_same and not state_dict["state"] and bool(algorithms.traits(group).first_state(small_tensor()))
 
 
 def _with_estimated_count(saved: SavedProgress, state_dict: StateDict, warns: bool) -> SavedProgress:

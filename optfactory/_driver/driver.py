@@ -31,8 +31,9 @@ from optfactory._runtime.needs import Capability
 from optfactory._setup import Setup
 from optfactory._timeline.progress import Progress
 from optfactory._torch_private import never_compiled, not_compiled_itself, step_without_hooks
-from optfactory.optim._base import refuse_capture
+from optfactory.optim._base import BaseOptimizer, refuse_capture
 from optfactory.optim._groups import entries
+from optfactory.optim._mixed import member_for
 
 _MOST_SKIPS_IN_A_ROW = 100
 
@@ -119,9 +120,7 @@ class Driver:
         except SkipStep:
             raise
         except Exception:
-            # A refused step leaves no state behind, neither a control's nor that of a parameter's first step.
-            for key in list(step.optimizer.state)[known:]:
-                del step.optimizer.state[key]
+            _forget_new_state(step.optimizer, known)
             for control, state in zip(self.controls.values(), states, strict=True):
                 control.state = state
             raise
@@ -258,3 +257,11 @@ class Driver:
                     "Replace modules before the optimizer is built."
                 )
         return live
+
+
+def _forget_new_state(optimizer: Optimizer, known: int) -> None:
+    """Our classes make a parameter's state before they check its first step. Others may have moved it already."""
+    new = set(list(optimizer.state)[known:])
+    for _, param, group in entries(optimizer):
+        if param in new and isinstance(member_for(optimizer, group), BaseOptimizer):
+            del optimizer.state[param]

@@ -27,6 +27,7 @@ from optfactory._torch_private import (
     with_step_hooks,
 )
 from optfactory.optim._groups import entries, set_trainable
+from optfactory.optim._memory import require_memory
 from optfactory.optim._shards import local_values
 
 _ATTRIBUTE = "_optfactory_driver"
@@ -119,6 +120,7 @@ def _moves_nothing(optimizer: Optimizer) -> bool:
     params = [param for group in groups for param in group["params"]]
     if not params or any(group.get("lr") is None or group["lr"] for group in groups):
         return False
+    require_memory(optimizer)
     local = [(0, 0) if param.grad is None else (1, bool(local_values(param.grad).any())) for param in params]
     present, nonzero = sum_over_shards(torch.tensor(local, dtype=torch.float32, device="cpu"), params).sum(0)
     return bool(present and not nonzero)
@@ -138,6 +140,7 @@ def load_state_dict(optimizer: Optimizer, /, state_dict: StateDict, *args: Any, 
 
 def __reduce_ex__(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:
     """torch leaves an optimizer's other attributes out of a copy, which would lose the stages in silence."""
+    getattr(optimizer, _ATTRIBUTE).dcp.end()
     reduced: Any = type(optimizer).__reduce_ex__(optimizer, max(protocol, 2))
     make, arguments, state, *rest = reduced
     if isinstance(state, dict):  # Some classes copy all their attributes.

@@ -25,13 +25,27 @@ def move_scaled(
     try:
         yield
     finally:
-        count = optimizer.state.get(param, {}).get("step", group.get("step"))
-        if scale and weights.dtype == torch.bfloat16 and isinstance(count, int | Tensor):
+        if (
+            scale
+            and weights.dtype == torch.bfloat16
+            and param.grad is not None
+            and group.get("rounding") != "nearest"
+        ):
             # Rounded to the nearest value, less than half of a move by one unit in the last place is no move.
             first = first_index(param) + (rows.start * math.prod(weights.shape[1:]) if rows else 0)
             counters = torch.arange(first, first + weights.numel(), device=weights.device).view(weights.shape)
-            noise = random_bits((counters + torch.as_tensor(count).long() * STEP_STRIDE).int(), start.float())
+            seed = _seed(optimizer, group, param, rows)
+            noise = random_bits((counters + seed * STEP_STRIDE).int(), start.float())
             moved = start.float().lerp_(weights.float(), scale)
             weights.copy_(upper_half(moved, noise).to(torch.int16).view(torch.bfloat16))
         else:
             weights.copy_(start.lerp_(weights, scale) if scale else start)
+
+
+def _seed(optimizer: Optimizer, group: Group, param: Tensor, rows: slice | None) -> Tensor:
+    """What differs from step to step, and not after a resume: the class's count, or else the gradient's bits."""
+    count = optimizer.state.get(param, {}).get("step", group.get("step"))
+    if isinstance(count, int | Tensor):
+        return torch.as_tensor(count).long()
+    assert param.grad is not None
+    return local_values(param.grad).to_dense()[rows or ...].bfloat16().view(torch.int16).long()

@@ -61,7 +61,7 @@ def _refuse_gradient_layouts(group: Group, algorithms: Algorithms) -> None:
     }
     if True in layouts or (layouts and algorithms.planned_traits(group).cls is torch.optim.SparseAdam):
         for is_sparse in layouts:
-            if refusal := algorithms.traits(group, with_rates=True).refusal_of(is_sparse):
+            if refusal := algorithms.traits(group, with_decay=True).refusal_of(is_sparse):
                 raise RuntimeError(f"{printable(str(group.get('name', 'A group')))}: {refusal}")
 
 

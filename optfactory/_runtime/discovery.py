@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from optfactory._runtime import engines
 from optfactory._runtime.needs import Capability, Obstacle
 from optfactory._runtime.ranks import is_flat_shard
-from optfactory._torch_private import ddp_may_be_left_early, ddp_parameters
+from optfactory._torch_private import ddp_may_be_left_early, ddp_parameters, is_fsdp1_flat_parameter
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ def lacks_in_step(optimizer: Optimizer) -> engines.Lacks:
     """To be called inside `step()`, since an engine shows only on the stack."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     lacks: engines.Lacks = {}
-    if any(len(group.get("param_names", ())) != len(group["params"]) for group in optimizer.param_groups):
+    if any(map(is_fsdp1_flat_parameter, params)):
         lacks |= engines.FSDP1_FLAT_PARAMETERS
     if shards := set(filter(is_flat_shard, params)):
         lacks |= _fsdp1_copies(shards)

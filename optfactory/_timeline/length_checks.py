@@ -79,6 +79,7 @@ def _check_schedule(
 
 def _check_stages(timeline: Timeline, length: RunLength, problems: Problems) -> None:
     start, previous = 0, ""
+    starts = {progress.stage: progress for progress in timeline.stage_starts(length)}
     for number, (name, stage) in enumerate(timeline.stages.items(), 1):
         total, steps = length.total_steps, in_steps(stage.steps, length)
         if total is not None and start >= total:
@@ -95,7 +96,7 @@ def _check_stages(timeline: Timeline, length: RunLength, problems: Problems) -> 
         if stage.schedule:
             _check_schedule(stage.schedule, steps or rest_of_run, "the stage", length, problems)
         if stage.unfreeze_every and not problems.errors:
-            waves = len(timeline.waves(Progress(stage=name, previous_stage=previous)))
+            waves = len(timeline.waves(starts.get(name) or Progress(stage=name, previous_stage=previous)))
             span = steps if steps and number < len(timeline.stages) else rest_of_run
             _check_turns(stage, waves, span, length, problems)
         start, previous = start + (steps or 0), name

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optfactory._problems import printable
 from optfactory._timeline.timeline import RowRun
 from optfactory.optim import _kernels
 from optfactory.optim._arithmetic import Coefficients, Formula, Values
@@ -20,6 +21,7 @@ from optfactory.optim._base import BaseOptimizer, StateFields, Update
 from optfactory.optim._batch import Batch, Job, assemble, sort_by_key
 from optfactory.optim._blocks import CODE_DTYPES
 from optfactory.optim._kernels.reference import widen
+from optfactory.optim._memory import FREED, is_freed
 from optfactory.optim._metrics import Metrics
 from optfactory.optim._moments import by_moment, local_moment, moment_dtype, takes_codes
 from optfactory.optim._options import Group, State
@@ -214,6 +216,10 @@ class ElementwiseOptimizer(BaseOptimizer):
             or not by_moment(state).keys() >= set(self._formula(group).moments)
         ):
             return optimizer_metrics
+        if any(
+            is_freed(value) for value in (param, param.grad, *state.values()) if isinstance(value, Tensor)
+        ):
+            raise RuntimeError(f"{printable(name)} {FREED}")
         grad, weight, *moments = self._local_values(param, group, state)
         keep, lr = self._keep_and_lr(group, self._lr_scale(group, state))
         update = lr * self._direction(group, state, grad * descent(group), *moments) + (1 - keep) * weight

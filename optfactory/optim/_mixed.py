@@ -67,8 +67,11 @@ class MixedOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer
             if step_without_hooks(type(self._members[name])) is BaseOptimizer.step:
                 with self._lent(name, groups) as member:
                     updates[name] = member._prepare()
-        # Other libraries' classes have more reasons to refuse than torch's, such as a missing train().
-        for name in sorted(shares, key=lambda name: (name in updates, not self._is_foreign(name))):
+        # Other libraries' classes have more reasons to refuse than torch's, above all a missing train().
+        needs_train = {name for name in shares if hasattr(self._members[name], "train")}
+        for name in sorted(
+            shares, key=lambda n: (n in updates, n not in needs_train, not self._is_foreign(n))
+        ):
             with self._lent(name, shares[name]) as member:
                 if name in updates:
                     member._make(updates[name])

@@ -86,3 +86,30 @@ def test_a_constructor_that_rescales_lr_is_obeyed_in_every_group():
     fill_gradients(model)
     optimizer.step()
     optimizer.load_state_dict(optimizer.state_dict())
+
+
+class HalvesEveryRate(torch.optim.SGD):
+    made = 0
+
+    def __init__(self, params, lr: float = 0.1):
+        super().__init__(params, lr=lr)
+        type(self).made += 1
+        for options in (self.defaults, *self.param_groups):
+            options["lr"] /= 2
+
+
+def test_a_constructor_that_rescales_its_groups_does_so_once():
+    optimizer = build_optimizer(nn.Linear(2, 2), {"name": f"{__name__}.HalvesEveryRate", "lr": 0.4})
+    assert optimizer.param_groups[0]["lr"] == 0.2
+
+
+def test_sparse_gradients_under_a_changing_rate_need_no_new_trials():
+    model = nn.Embedding(4, 2, sparse=True)
+    optimizer = build_optimizer(model, {"name": f"{__name__}.HalvesEveryRate"})
+    scheduler, made = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), []
+    for _ in range(4):
+        model(torch.tensor([1])).sum().backward()
+        optimizer.step()
+        scheduler.step()
+        made.append(HalvesEveryRate.made)
+    assert len(set(made)) == 1

@@ -94,3 +94,26 @@ def test_shards_with_rows_round_as_the_whole_tensor_does():
     for model, config in zip(models, ROUNDED, strict=True):
         train(model, config, 4, noise)
     assert_equal(run_on_ranks(rounded_on_shards), [list(map(whole_weights, models))] * 2)
+
+
+def test_a_parameter_without_a_name_in_another_group_is_not_taken_for_a_flat_one():
+    model, temperature = nn.Embedding(4, 2), nn.Parameter(torch.ones(()))
+    optimizer = build_optimizer(model, {"name": "sgd", "lr": 1, "train_only": {"rows": 0}})
+    optimizer.param_groups.append({**optimizer.defaults, "params": [temperature]})
+    temperature.backward()
+    optimizer.step()
+    assert temperature == 0
+
+
+def test_scaled_bfloat16_rows_move_their_share_under_a_class_that_counts_no_steps():
+    torch.manual_seed(0)
+    model = nn.Linear(32, 32, bias=False, dtype=torch.bfloat16)
+    start = nn.init.constant_(model.weight, 0.05).detach().float()
+    optimizer = build_optimizer(
+        model, {"name": "sgd", "lr": 1e-3, "param_groups": [{"rows": "0-15", "lr_scale": 0.25}]}
+    )
+    for _ in range(20):
+        model.weight.grad = torch.rand(32, 32).bfloat16() / 2 + 0.25
+        optimizer.step()
+    slow, fast = (start - model.weight.detach()).view(2, -1).mean(1)
+    assert slow / fast == pytest.approx(0.25, rel=0.1)

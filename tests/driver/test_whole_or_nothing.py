@@ -123,3 +123,38 @@ def test_updates_of_some_parameters_and_an_advance_are_a_step(cfg):
         for group in optimizer.param_groups:
             group["lr"] *= 0.9
     assert_same_weights(run, Run(cfg).until(STEPS))
+
+
+def test_a_member_that_was_not_told_to_train_refuses_before_another_librarys_class_moves():
+    model = nn.Linear(2, 2)
+    rule = {"role": "bias", "optimizer": "schedulefree.AdamWScheduleFree"}
+    optimizer = build_optimizer(model, {"name": "optimi.AdamW", "lr": 0.1, "param_groups": [rule]})
+    before = weights(model)
+    fill_gradients(model)
+    with pytest.raises(Exception, match="train"):
+        optimizer.step()
+    assert not moved(model, before)
+
+
+def test_a_weight_that_has_moved_before_a_later_member_raises_keeps_its_state():
+    model = nn.Linear(2, 2)
+    rule = {"role": "bias", "optimizer": "adam"}
+    optimizer = build_optimizer(model, {"name": "sgd", "momentum": 0.9, "param_groups": [rule]})
+    optimizer.state[model.bias] = {"step": torch.tensor(1.0)}  # Adam raises for want of its moments.
+    fill_gradients(model)
+    with pytest.raises(KeyError):
+        optimizer.step()
+    assert "momentum_buffer" in optimizer.state[model.weight]
+
+
+def test_freed_storage_is_an_error_at_a_rate_of_0_and_in_composers_metrics():
+    model = nn.Linear(256, 256, bias=False)
+    optimizer = build_optimizer(model, {"name": "decoupled_adamw"})
+    fill_gradients(model)
+    optimizer.step()
+    waiting = build_optimizer(model, {"name": "decoupled_adamw", "lr": 0, "weight_decay": 0})
+    model.weight.grad.untyped_storage().resize_(0)
+    for call in (waiting.step, lambda: optimizer.report_per_parameter_metrics(model.weight, "weight", {})):
+        with pytest.raises(RuntimeError, match="weight has had its memory freed"):
+            call()
+    model.weight.grad = None

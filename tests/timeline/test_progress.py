@@ -110,3 +110,17 @@ def test_initial_lr_can_be_set_under_lbfgs():
         return model.weight
 
     assert torch.equal(trained(1.0, 0.1), trained(0.1, 0.1))
+
+
+def test_a_checkpoint_from_before_the_first_step_needs_no_count():
+    model = nn.Linear(2, 2)
+    optimizer = build_optimizer(model, {"name": "adamw", "schedule": "inverse_sqrt"})
+    load_optimizer_state(optimizer, stepped(model, {"name": "adamw"}, 0).state_dict())
+    assert optimizer.param_groups[0]["run_step"] == 0
+
+
+def test_what_never_joined_has_turns_to_take_in_the_next_stage():
+    stages = [{"steps": 1, "unfreeze_every": 1}, {"unfreeze_every": 5}]
+    with pytest.warns(ConfigWarning) as caught:
+        build_optimizer(Decoder(), {"name": "adamw", "stages": stages})
+    assert [str(warning.message).partition(".")[0] for warning in caught] == ["stages[0]"]
