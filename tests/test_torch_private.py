@@ -153,9 +153,11 @@ def parallel_facts():
     facts.append(model.weight.grad[0, 0].item() == dist.get_rank())
 
     first = FullyShardedDataParallel(nn.Linear(2, 3), use_orig_params=True, device_id=torch.device("cpu"))
+    flat = FullyShardedDataParallel(nn.Linear(2, 3), device_id=torch.device("cpu"))
     facts += [
         sorted(private.fsdp1_shapes(first).values()),
         [*map(private.is_fsdp1_shard, first.parameters())],
+        [*map(private.is_fsdp1_flat_parameter, (*first.parameters(), *flat.parameters()))],
     ]
 
     second = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=False)
@@ -167,7 +169,10 @@ def parallel_facts():
 def test_ddp_and_fsdp():
     assert (
         run_on_ranks(parallel_facts)
-        == [[2, True, False, True, True, [(3,), (3, 2)], [True, True], "DTensor", "cpu"]] * 2
+        == [
+            [2, True, False, True, True, [(3,), (3, 2)], [True, True], [False, False, True], "DTensor", "cpu"]
+        ]
+        * 2
     )
 
 

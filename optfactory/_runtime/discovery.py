@@ -74,7 +74,10 @@ def lacks_in_step(optimizer: Optimizer) -> engines.Lacks:
     """To be called inside `step()`, since an engine shows only on the stack."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     lacks: engines.Lacks = {}
-    if any(map(is_fsdp1_flat_parameter, params)):
+    are_joined = any(
+        len(group["params"]) < len(group.get("param_names", ())) for group in optimizer.param_groups
+    )
+    if are_joined or any(map(is_fsdp1_flat_parameter, params)):
         lacks |= engines.FSDP1_FLAT_PARAMETERS
     if shards := set(filter(is_flat_shard, params)):
         lacks |= _fsdp1_copies(shards)

@@ -181,6 +181,6 @@ def test_a_partial_load_starts_what_has_since_been_unfrozen_fresh(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("name", ["optimi.AdamW", "pytorch_optimizer.Lamb"])
+@pytest.mark.parametrize("name", ["pytorch_optimizer.Adan", "pytorch_optimizer.Lamb"])
 def test_the_flat_format_resumes_a_class_that_counts_in_its_groups(name, tmp_path):
     assert_resumes({"name": name, "lr": 1e-2}, tmp_path, **FLAT)
