@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import TYPE_CHECKING
 
-from optfactory._problems import ConfigError, Place, Problems, count, quoted
+from optfactory._problems import ConfigError, Place, Problems, count, printable, quoted
 
 if TYPE_CHECKING:
     from torch import nn
 
     from optfactory._explain.plan import Plan
+    from optfactory._source.nodes import Node
     from optfactory._spec.algorithm import Algorithm
 
 _MODEL_HELP = "a Hugging Face name or folder (only its config is read), timm:NAME, or package.module:factory"
@@ -26,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     # argparse takes one run of positional arguments, and overrides may follow the options too.
     args, rest = parser.parse_known_args(argv)
-    if rest and (args.run is not _explain or any(word.startswith("-") for word in rest)):
+    if rest and (args.run not in (_explain, _diff) or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.more = [*getattr(args, "more", ()), *rest]
     if hasattr(sys.stdout, "reconfigure"):
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.run(args))
     except ConfigError as error:
         print(error, file=sys.stderr)
-        return 1
+        return 2 if args.run is _diff else 1
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
@@ -69,11 +70,24 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--strict", action="store_true", help="exit with 1 if there are warnings")
     explain.set_defaults(run=_explain)
 
+    diff = commands.add_parser(
+        "diff",
+        help="show what changes between two configs",
+        epilog="It exits with 0 if nothing changes, 1 if anything does, and 2 on an error.",
+    )
+    diff.add_argument("before", metavar="A", help="a YAML or JSON file")
+    diff.add_argument("after", metavar="B", help="another")
+    diff.add_argument(
+        "more", nargs="*", metavar="FILE | KEY=VALUE", help="further files and overrides, for both"
+    )
+    diff.add_argument("--model", required=True, help=_MODEL_HELP)
+    diff.set_defaults(run=_diff)
+
     inspect = commands.add_parser("inspect", help="show a model's names, roles and depth")
     inspect.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     inspect.set_defaults(run=_inspect)
 
-    for command in (explain, inspect):
+    for command in (explain, diff, inspect):
         add = command.add_argument_group("the model that will be trained").add_argument
         add(
             "--task",
@@ -108,18 +122,7 @@ def _positive(text: str) -> int:
 
 
 def _explain(args: argparse.Namespace) -> int:
-    from optfactory._source.layering import load_block
-    from optfactory._spec.keys import known_keys
-
-    def find_algorithm(name: str, place: Place) -> Algorithm:
-        from optfactory._algorithms import catalog
-
-        return catalog.find_algorithm(name, place)
-
-    overrides = [word for word in args.more if _is_override(word)]
-    files = [args.config, *(word for word in args.more if not _is_override(word))]
-    problems = Problems()
-    block = load_block(files, overrides, known_keys(find_algorithm), problems)
+    block, problems = _load_block([args.config, *args.more])
 
     # Only now, so that a file that cannot be read is reported at once.
     from rich.console import Console
@@ -143,6 +146,41 @@ def _explain(args: argparse.Namespace) -> int:
     if args.strict and plan.warnings:
         raise ConfigError(f"--strict: the plan has {count(len(plan.warnings), 'warning')}.")
     return 0
+
+
+def _diff(args: argparse.Namespace) -> int:
+    blocks = [_load_block([config, *args.more]) for config in (args.before, args.after)]
+
+    from optfactory._api import plan_block
+    from optfactory._explain import snapshot
+    from optfactory._runtime.runtime import Runtime
+
+    with redirect_stdout(sys.stderr):
+        model = _load_model(args)
+        before, after = (plan_block(model, block, problems, Runtime()) for block, problems in blocks)
+    changes = list(snapshot.changes(snapshot.of(before), snapshot.of(after), same_torch=True))
+    changes += snapshot.changes_of_the_model(before, after)
+    for warning in dict.fromkeys((*before.warnings, *after.warnings)):
+        print(warning, file=sys.stderr)
+    for change in changes:
+        print(printable(change))
+    return 1 if changes else 0
+
+
+def _load_block(words: Sequence[str]) -> tuple[Node, Problems]:
+    """From a file, and then further files and overrides."""
+    from optfactory._source.layering import load_block
+    from optfactory._spec.keys import known_keys
+
+    def find_algorithm(name: str, place: Place) -> Algorithm:
+        from optfactory._algorithms import catalog
+
+        return catalog.find_algorithm(name, place)
+
+    overrides = [word for word in words[1:] if _is_override(word)]
+    files = [words[0], *(word for word in words[1:] if not _is_override(word))]
+    problems = Problems()
+    return load_block(files, overrides, known_keys(find_algorithm), problems), problems
 
 
 def _inspect(args: argparse.Namespace) -> int:
@@ -229,11 +267,13 @@ def _algorithms() -> list[Algorithm]:
     """All that can be loaded. A broken plug-in is reported, and hides none of the others."""
     from optfactory._algorithms.catalog import find_algorithm
     from optfactory._algorithms.registry import list_optimizers
+    from optfactory._algorithms.transformers_names import SHORT_NAMES
 
     problems, algorithms = Problems(), []
-    for name in list_optimizers():
+    for name in sorted({*list_optimizers(), *SHORT_NAMES}):
         with problems.collecting():
-            algorithms.append(find_algorithm(name, Place(name)))
+            algorithm = find_algorithm(name, Place(name))
+            algorithms.append(algorithm.on_our_kernels or algorithm)
     for error in problems.errors:
         print(error, file=sys.stderr)
     return algorithms

@@ -16,6 +16,7 @@ from optfactory._algorithms.catalog import find_algorithm
 from optfactory._algorithms.traits import traits_of
 from optfactory._api import Config, plan_optimizer
 from optfactory._checkpoint.settings import plain
+from optfactory._explain import snapshot
 from optfactory._explain.folding import fold
 from optfactory._explain.plan import Plan, PlannedGroup
 from optfactory._model.inventory import named_parameters
@@ -25,10 +26,6 @@ from optfactory.optim._mixed import member_for
 
 __all__ = ["assert_equivalent", "assert_groups", "assert_plan_snapshot"]
 
-_FORMAT = "optfactory plan snapshot"
-_VERSION = 1
-_UNSET = {"schedule": None, "lr_scale": 1.0, "unfreeze_every": None}
-"""Keys of groups and stages that a snapshot holds only where they are set."""
 _ONLY_SPEED = ("foreach", "fused", "backend")
 _UPDATE_VARIABLE = "OPTFACTORY_UPDATE_SNAPSHOTS"
 _TO_UPDATE = f"To accept this plan, run the test once with {_UPDATE_VARIABLE}=1."
@@ -53,7 +50,8 @@ def assert_groups(model: nn.Module, cfg: Config, expected: Mapping[str, str | No
             if not reason.frozen_by:
                 faults.append(f"{name}: expected frozen, but it trains in {reason.group!r}")
         elif reason.group != wanted:
-            how = f"by {reason.rule}" if reason.rule else "no rule selects it"
+            rules = dict.fromkeys([reason.rule or "", *reason.given_by.values()])
+            how = f"by {' and '.join(rules)}" if reason.rule else "no rule selects it"
             lost = f", ahead of {', '.join(reason.lost)}" if reason.lost else ""
             faults.append(f"{name}: expected {wanted!r}, found {reason.group!r} ({how}{lost})")
     if faults:
@@ -122,7 +120,7 @@ def assert_plan_snapshot(plan: Plan, path: str | os.PathLike[str], *, update: bo
     snapshot is written too, except where the variable CI is set: there it fails, as it checks nothing.
     """
     __tracebackhide__ = True
-    path, current = Path(path), _snapshot(plan)
+    path, current = Path(path), snapshot.of(plan)
     if update or _is_set(_UPDATE_VARIABLE) or not (path.exists() or _is_set("CI")):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(current, indent=1) + "\n", encoding="utf-8")
@@ -134,68 +132,14 @@ def assert_plan_snapshot(plan: Plan, path: str | os.PathLike[str], *, update: bo
         )
 
 
-def _snapshot(plan: Plan) -> dict[str, Any]:
-    whole = plan.to_dict()
-    return {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "groups": [
-            {key: g[key] for key in ("name", "optimizer", "options", "param_names", "schedule") if key in g}
-            for g in whole["groups"]
-        ],
-        "frozen": whole["frozen"],
-        "stages": whole["stages"],
-        **{key: whole[key] for key in ("recipe", "rows") if key in whole},
-    }
-
-
 def _compare(path: Path, current: Mapping[str, Any]) -> list[str]:
     try:
         saved = json.loads(path.read_bytes())
-        if saved["format"] == _FORMAT and saved["version"] > _VERSION:
+        if saved["format"] == snapshot.FORMAT and saved["version"] > snapshot.VERSION:
             return [f"it has format version {saved['version']}, which needs a later optfactory"]
-        return list(_changes(saved, current))
+        return list(snapshot.changes(saved, current))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         return [f"it is not a whole plan snapshot ({type(error).__name__}: {error})"]
-
-
-def _changes(saved: Mapping[str, Any], current: Mapping[str, Any]) -> Iterator[str]:
-    before, after = _standings(saved), _standings(current)
-    pairs = [(name, (before.get(name, "absent"), after.get(name, "absent"))) for name in before | after]
-    changed = [(name, (old, new)) for name, (old, new) in pairs if old != new]
-    for name, (old, new) in fold(changed):
-        yield f"{name}: {old} -> {new}"
-    recipes = [plan.get("recipe", {}) | {"rows": plan.get("rows")} for plan in (saved, current)]
-    for key in recipes[0] | recipes[1]:
-        if recipes[0].get(key) != recipes[1].get(key):
-            yield f"{key}: {recipes[0].get(key)} -> {recipes[1].get(key)}"
-    for what, listed in (("group", "param_names"), ("stage", "trainable")):
-        olds, news = ({item["name"]: item for item in plan[f"{what}s"]} for plan in (saved, current))
-        if list(olds) != list(news):
-            yield f"{what}s: {', '.join(olds) or 'none'} -> {', '.join(news) or 'none'}"
-        for name in olds:
-            if name not in news:
-                continue
-            was, now = (_UNSET | item | item.get("options", {}) for item in (olds[name], news[name]))
-            # Options that only one side has come and go with torch's releases.
-            for key in was:
-                if key in now and key not in ("options", listed) and was[key] != now[key]:
-                    yield f"{what} {name}: {key} {was[key]} -> {now[key]}"
-            if was[listed] != now[listed] and sorted(was[listed]) == sorted(now[listed]):
-                yield f"{what} {name}: its parameters are in another order"
-
-
-def _standings(snapshot: Mapping[str, Any]) -> dict[str, str]:
-    """Each parameter's group, and when it is frozen."""
-    groups = {name: group["name"] for group in snapshot["groups"] for name in group["param_names"]}
-    frozen = set(snapshot["frozen"])
-    stages = {stage["name"]: set(stage["trainable"]) for stage in snapshot["stages"]}
-    standings = {}
-    for name in [*groups, *snapshot["frozen"]]:
-        resting = [stage for stage, trainable in stages.items() if name not in trainable]
-        note = f" (frozen in {', '.join(resting)})" if resting else " (frozen)" if name in frozen else ""
-        standings[name] = groups.get(name, "no group") + note
-    return standings
 
 
 def _is_set(variable: str) -> bool:

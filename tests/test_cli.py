@@ -153,3 +153,42 @@ def test_a_timm_name(name, capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["fc.weight", "3x512", "head"] in rows
     assert ["layer4.0", "to", "layer4.1", "6-7"] in rows
+
+
+@pytest.fixture
+def diff(write, capsys):
+    def diff(before, after, *words):
+        code = main(["diff", str(write(before, "a.yaml")), str(write(after, "b.yaml")), *MODEL, *words])
+        return code, *capsys.readouterr()
+
+    return diff
+
+
+def test_diff_is_silent_about_two_spellings_of_one_plan(diff):
+    before, after = "{name: adamw, frozen_modules: output}", "{name: AdamW, lr: 1e-3, disable_grad: ^output}"
+    assert diff(before, after) == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    ("change", "line"),
+    [
+        (
+            "disable_grad: {modules: wq, role: bias}",
+            "layers.{0-11}.attention.wq.bias: default -> default (frozen)",
+        ),
+        ("lr: 0.5", "group default: lr 0.001 -> 0.5"),
+        ("rounding: stochastic", "group default: rounding absent -> stochastic"),
+        ("clip_grad_norm: 1", "clip_grad_norm: None -> 1.0"),
+        ("freeze_norm_stats: true", "freeze_norm_stats: False -> True"),
+        ("param_groups: {role: head, lr_scale: 2}", "group head is new: adamw, lr 0.002, weight_decay 0.01"),
+    ],
+)
+def test_diff_prints_what_changes_and_exits_with_1(diff, change, line):
+    code, out, _ = diff("name: adamw", f"name: adamw\n{change}")
+    assert (code, line in out.splitlines()) == (1, True), out
+
+
+def test_diff_gives_overrides_to_both_and_tells_an_error_from_a_change(diff):
+    assert diff("{name: adamw, lr: 1}", "{name: adamw, lr: 2}", "lr=3")[0] == 0
+    code, out, err = diff("name: adamw", "{name: adamw, frozen_modules: absent}")
+    assert (code, out, "b.yaml" in err) == (2, "", True)

@@ -3,6 +3,7 @@
 optimizer:
   name: adamw
   lr: 3e-4
+  rounding: stochastic          # without it, bfloat16 weights lose most of a small update
   betas: [0.9, 0.95]
   weight_decay: 0.1
   param_groups:

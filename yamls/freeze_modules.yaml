@@ -4,4 +4,5 @@
 optimizer:
   name: adamw
   lr: 1e-4
+  rounding: stochastic
   frozen_modules: [tok_embeddings]

@@ -3,6 +3,7 @@
 optimizer:
   name: adamw
   lr: 5e-5
+  rounding: stochastic
   weight_decay: 0.01
   depth: blocks                 # the real blocks, through all stages of a Swin or a ResNet
   layer_decay: 0.8              # for towers: [{rate: 0.8, modules: vision}, {rate: 0.9, modules: text}]

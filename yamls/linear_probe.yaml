@@ -3,6 +3,7 @@
 optimizer:
   name: adamw
   lr: 1e-2
+  rounding: stochastic
   weight_decay: 0
   train_only: {role: head}
   freeze_norm_stats: true

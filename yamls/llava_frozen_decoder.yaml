@@ -2,6 +2,7 @@
 optimizer:
   name: adamw
   lr: 1e-4
+  rounding: stochastic
   frozen_modules: [language_model, lm_head]
   param_groups:
   - name: encoder

@@ -2,4 +2,5 @@
 optimizer:
   name: adamw
   lr: 1e-4
+  rounding: stochastic
   train_only: {modules: patch_embedding}

@@ -2,5 +2,6 @@
 optimizer:
   name: adamw
   lr: 1e-3
+  rounding: stochastic
   weight_decay: 0
   train_only: {modules: multi_modal_projector}

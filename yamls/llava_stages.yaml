@@ -3,6 +3,7 @@
 optimizer:
   name: adamw
   lr: 1e-4
+  rounding: stochastic
   stages:
   - name: align
     steps: 1000

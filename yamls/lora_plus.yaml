@@ -3,6 +3,7 @@
 optimizer:
   name: adamw
   lr: 1e-4
+  rounding: stochastic
   weight_decay: 0
   drop_frozen: true
   param_groups:

@@ -3,6 +3,7 @@
 optimizer:
   name: adamw
   lr: 5e-5
+  rounding: stochastic
   weight_decay: 0.01
   total_steps: 2_000            # or leave it to a trainer's adapter
   clip_grad_norm: 1.0

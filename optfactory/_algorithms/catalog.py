@@ -5,26 +5,45 @@ from __future__ import annotations
 import inspect
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from optfactory._algorithms.arguments import read_arguments
-from optfactory._algorithms.registry import find_class
+from optfactory._algorithms.registry import find_class, is_taken
 from optfactory._algorithms.traits import is_torchs, traits_of
+from optfactory._algorithms.transformers_names import SHORT_NAMES
 from optfactory._algorithms.trial import Trial, small_tensor
 from optfactory._problems import Place
 from optfactory._spec.algorithm import Algorithm, Options
-from optfactory.optim import DecoupledMuon, NoOp
+from optfactory.optim import AdamW, DecoupledMuon, NoOp
 from optfactory.optim._base import BaseOptimizer
 
 
 def find_algorithm(name: str, place: Place) -> Algorithm:
+    if (short := name.strip().lower()) in SHORT_NAMES and not is_taken(short):
+        meant, arguments = SHORT_NAMES[short]
+        algorithm = find_algorithm(meant, place)
+        summary = ", ".join([meant, *(f"{key}: {str(value).lower()}" for key, value in arguments.items())])
+        return replace(
+            algorithm.on_our_kernels or algorithm,
+            name=short,
+            summary=f"Short for {summary}.",
+            short_for=(meant, arguments),
+        )
     known_as, cls = find_class(name, place)
-    return _describe(known_as, cls)  # type: ignore[arg-type]  # mypy takes the class for unhashable.
+    return _with_twin(known_as, cls)  # type: ignore[arg-type]  # mypy takes the class for unhashable.
 
 
 @cache
+def _with_twin(name: str, cls: Any) -> Algorithm:
+    """torch's AdamW and ours go by one name, so that each resumes the other's checkpoints."""
+    if cls is AdamW or (name, cls) == ("adamw", torch.optim.AdamW):
+        return replace(_describe("adamw", cls), on_our_kernels=_describe("adamw", AdamW))
+    return _describe(name, cls)
+
+
 def _describe(name: str, cls: type[Optimizer]) -> Algorithm:
     arguments, takes_any_argument = read_arguments(cls)
     if issubclass(cls, BaseOptimizer):

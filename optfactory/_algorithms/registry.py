@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from optfactory import optim
+from optfactory._algorithms.transformers_names import NEAREST_BLOCKS, SHORT_NAMES
 from optfactory._problems import Place, did_you_mean, nearest, quoted
 from optfactory.optim._lion import DecoupledLionW_8bit
 
@@ -76,8 +77,13 @@ def borrowed_names(classes: Mapping[str, Any]) -> Iterator[None]:
 
 
 def list_optimizers() -> list[str]:
-    """The names that a config can use, besides the import path of any `Optimizer` subclass."""
+    """A name for each class. A config can also use the import path of any `Optimizer` subclass."""
     return sorted({*_classes, *_entry_points()})
+
+
+def is_taken(name: str) -> bool:
+    """Whether a class has this name, in lower case."""
+    return name in _classes or name in _entry_points()
 
 
 def find_class(name: str, place: Place) -> tuple[str, type[Optimizer]]:
@@ -91,8 +97,15 @@ def find_class(name: str, place: Place) -> tuple[str, type[Optimizer]]:
         raise place.error(
             f"{key} needs torch {FIRST_IN_TORCH[key]} or later, and this is torch {torch.__version__}."
         )
+    if key in NEAREST_BLOCKS:
+        raise place.error(
+            f"{key} is a name from transformers' optim, and no class here.", f"Write {NEAREST_BLOCKS[key]}."
+        )
     if not re.fullmatch(r"\w+([.:]\w+)+", key):
-        hint = did_you_mean(nearest(key, list_optimizers())) or f"There are: {', '.join(list_optimizers())}."
+        hint = (
+            did_you_mean(nearest(key, [*list_optimizers(), *SHORT_NAMES]))
+            or f"There are: {', '.join(list_optimizers())}."
+        )
         raise place.error(f"{quoted(name)} is not a known optimizer.", hint)
     cls = _load(name.strip(), place)
     return next((known for known, other in _classes.items() if other is cls), _path_of(cls)), cls

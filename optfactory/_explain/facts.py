@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Set
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
 from functools import cached_property
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from optfactory._explain.memory import Memory
 from optfactory._plan.decisions import Decisions, GroupDecision, StageDecision
+from optfactory._spec.spec import Rule
 
 
 class Total(NamedTuple):
@@ -17,17 +20,35 @@ class Total(NamedTuple):
     percent: float
 
 
-class Reason(NamedTuple):
-    """Why a parameter is where it is. Rules and keys are named by their paths, as `param_groups[1]`."""
-
+class _ReasonFields(NamedTuple):
     group: str | None
     """None when `drop_frozen` leaves it out."""
     rule: str | None
-    """The rule that won. None when no rule selects it."""
+    """The first rule that selects it, if any does."""
     lost: tuple[str, ...]
-    """Later rules that select it too."""
+    """Later rules that select it too, and give it nothing."""
     frozen_by: str | None
     """The key that freezes it at the start, or `model` if it came frozen. None when it is trainable."""
+
+
+class Reason(_ReasonFields):
+    """Why a parameter is where it is. Rules and keys are named by their paths, as `param_groups[1]`."""
+
+    given_by: Mapping[str, str] = MappingProxyType({})
+    """Under `on_overlap: merge`, the rule that gave each setting. It is an attribute, and no item of the tuple."""
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Reason:
+        reason = cls(fields["group"], fields["rule"], tuple(fields["lost"]), fields["frozen_by"])
+        if fields.get("given_by"):
+            reason.given_by = dict(fields["given_by"])
+        return reason
+
+    def _asdict(self) -> dict[str, Any]:
+        return super()._asdict() | ({"given_by": dict(self.given_by)} if self.given_by else {})
+
+    def __repr__(self) -> str:
+        return f"Reason({', '.join(f'{key}={value!r}' for key, value in self._asdict().items())})"
 
 
 class Facts:
@@ -79,19 +100,32 @@ class Facts:
 
     def reason(self, at: int) -> Reason:
         decisions, start = self.decisions, self.decisions.stages[0]
-        rules = [
-            rule.place.path
-            for rule, found in zip(decisions.spec.rules, decisions.matches, strict=True)
-            if at in found
-        ]
+        rules = self._rules_of.get(at, [])
+        given_by: dict[str, str] = {}
+        if decisions.spec.on_overlap == "merge":
+            for rule in rules:
+                given_by |= {setting: rule.place.path for setting in rule.gives if setting not in given_by}
+        paths = [rule.place.path for rule in rules]
         keys = (path for path, members in start.frozen_by.items() if at in members)
         unnamed = start.spec.place.child("unfreeze_every").path if at in start.trainable else "model"
-        return Reason(
-            group=self.groups[at].name if at in self.groups else None,
-            rule=rules[0] if rules else None,
-            lost=tuple(rules[1:]),
-            frozen_by=None if at in self.trainable_at_start else next(keys, unnamed),
+        return Reason.from_dict(
+            {
+                "group": self.groups[at].name if at in self.groups else None,
+                "rule": paths[0] if paths else None,
+                "lost": [path for path in paths[1:] if path not in given_by.values()],
+                "frozen_by": None if at in self.trainable_at_start else next(keys, unnamed),
+                "given_by": given_by,
+            }
         )
+
+    @cached_property
+    def _rules_of(self) -> dict[int, list[Rule]]:
+        """The rules that select each parameter."""
+        rules = defaultdict(list)
+        for rule, matched in zip(self.decisions.spec.rules, self.decisions.matches, strict=True):
+            for at in matched:
+                rules[at].append(rule)
+        return rules
 
     @cached_property
     def _elements(self) -> int:

@@ -116,7 +116,10 @@ class Plan:
         return next((group for group in self.groups if group.name == name), None)
 
     def why(self, param_name: str) -> Reason:
-        """A parameter's `group`, the `rule` that won it, the rules that `lost`, and what it is `frozen_by`."""
+        """A parameter's `group`, the `rule` that won it, the rules that `lost`, and what it is `frozen_by`.
+
+        Under `on_overlap: merge`, `given_by` has the rule that gave each setting.
+        """
         if param_name not in self._reasons:
             raise KeyError(
                 f"The model has no parameter {param_name!r}. {did_you_mean(nearest(param_name, self._reasons))}".strip()
@@ -176,7 +179,7 @@ class Plan:
         return {
             "whole": self._as_dict,
             "options": [dict(group.options) for group in self.groups],
-            "reasons": {name: tuple(reason) for name, reason in self._reasons.items()},
+            "reasons": {name: reason._asdict() for name, reason in self._reasons.items()},
             "sections": [section.plain() for section in self._sections],
             "sections_with_params": [section.plain() for section in self._sections_with_params],
         }
@@ -199,7 +202,10 @@ class Plan:
             recipe=_read_only(whole.get("recipe", {})),
             _as_dict=whole,
             _rows=whole.get("rows", {}),
-            _reasons={name: Reason(*reason) for name, reason in state["reasons"].items()},
+            _reasons={
+                name: Reason.from_dict(reason if isinstance(reason, dict) else Reason(*reason)._asdict())
+                for name, reason in state["reasons"].items()
+            },
             _sections=list(map(Section.from_plain, state["sections"])),
             _sections_with_params=list(map(Section.from_plain, state["sections_with_params"])),
         )

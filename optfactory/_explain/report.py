@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from optfactory._explain.drawing import Cell, Piece, Section
-from optfactory._explain.facts import Facts, Total
+from optfactory._explain.facts import Facts, Reason, Total
 from optfactory._explain.folding import fold
 from optfactory._explain.memory import Memory, known_sum
 from optfactory._explain.model_map import LEGEND, letter, map_sections, owner_numbers
@@ -92,14 +92,19 @@ def memory_section(memory: Memory) -> Section:
 
 
 def _params(facts: Facts) -> Section:
-    rows = []
-    for name, reason in fold((info.name, facts.reason(at)) for at, info in enumerate(facts.params)):
-        notes = [f"won: {reason.rule}"] if reason.rule else []
-        notes += [f"lost: {rule}" for rule in reason.lost]
-        notes += [f"frozen: {reason.frozen_by}"] if reason.frozen_by else []
-        rows.append((printable(name), printable(reason.group or "(left out)"), "\n".join(notes)))
+    standings = fold((info.name, _standing(facts.reason(at))) for at, info in enumerate(facts.params))
+    rows = [(printable(name), *standing) for name, standing in standings]
     rules = tuple(printable(f"{rule.place.path}: {rule.selector}") for rule in facts.decisions.spec.rules)
     return Section("Parameters", ("parameter", "group", "why"), tuple(rows), lines=rules)
+
+
+def _standing(reason: Reason) -> tuple[str, str]:
+    """A parameter's group, and the reasons."""
+    notes = [f"{printable(setting)}: {rule}" for setting, rule in reason.given_by.items()]
+    notes += [f"won: {reason.rule}"] if reason.rule and not notes else []
+    notes += [f"lost: {rule}" for rule in reason.lost]
+    notes += [f"frozen: {reason.frozen_by}"] if reason.frozen_by else []
+    return printable(reason.group or "(left out)"), "\n".join(notes)
 
 
 def _stage_title(stage: StageSpec, length: RunLength) -> str:

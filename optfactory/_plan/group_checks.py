@@ -11,15 +11,22 @@ from optfactory._plan.decisions import GroupDecision
 from optfactory._plan.rules import Claim
 from optfactory._plan.selection import ParamIndex
 from optfactory._problems import Problems, some
-from optfactory._spec.spec import Spec
+from optfactory._spec.spec import EXTRA_PREFIX, Spec
 
 HIGH_DECAY = 1e-3
 _NEGLIGIBLE_LR = 1e-6
 
 
 def check_frozen_rules(spec: Spec, claims: Sequence[Claim], trained: Set[int], problems: Problems) -> None:
-    for rule, _, won, _ in claims:
-        if won and won.isdisjoint(trained) and rule.lr_scale != 0:
+    """A rule that only switches decay off has its way: a frozen parameter does not decay."""
+    is_used: dict[int, bool] = {}
+    for claim in (claim for claim in claims if claim.won):
+        has_its_way = claim.rule.lr_scale == 0 or not claim.won.isdisjoint(trained)
+        for rule in claim.rule.as_written:
+            is_used[id(rule)] = is_used.get(id(rule), False) or has_its_way
+    for rule in spec.rules:
+        values = {setting: given.value for setting, given in rule.gives.items()}
+        if not is_used.get(id(rule), True) and values != {"weight_decay": 0}:
             fate = "so its group is left out" if spec.drop_frozen else "so its settings have no effect"
             problems.warn(rule.place, f"all the parameters of {rule.selector} are frozen, {fate}.")
 
@@ -56,7 +63,7 @@ def check_shapes(
     spec: Spec, groups: Sequence[GroupDecision], param_index: ParamIndex, problems: Problems
 ) -> None:
     """Check that each optimizer accepts its groups. For example, Muon needs matrices, and L-BFGS a single group."""
-    has_extra = any(rule.settings and rule.settings.extra for rule in spec.rules)
+    has_extra = any(setting.startswith(EXTRA_PREFIX) for rule in spec.rules for setting in rule.gives)
     ndims = param_index.inventory.ndims()
     for group in groups:
         algorithm, given = group.settings.algorithm, group.settings.given

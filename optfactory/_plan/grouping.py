@@ -25,12 +25,24 @@ def lay_out_groups(
     owners: list[tuple[Rule | None, Set[int]]] = [(None, rest), *((c.rule, c.won & included) for c in claims)]
     # Reserve the names that rules give, so that a generated name never takes one.
     taken = {DEFAULT_GROUP, *(rule.name for rule in spec.rules if rule.name)}
+    names: dict[int, str] = {}
+
+    def name_of(rule: Rule) -> str:
+        if id(rule) not in names:
+            if len(rule.parts) > 1:
+                names[id(rule)] = _unique("_and_".join(map(name_of, rule.parts)), taken)
+            elif rule.parts:
+                return name_of(rule.parts[0])
+            else:
+                names[id(rule)] = rule.name or _unique(_name_from(rule.selector), taken)
+        return names[id(rule)]
+
     groups = []
     for rule, members in owners:
         settings = rule.settings if rule else spec.settings
         if not settings or not members:
             continue
-        base = DEFAULT_GROUP if not rule else rule.name or _unique(_name_from(rule.selector), taken)
+        base = name_of(rule) if rule else DEFAULT_GROUP
         place = rule.place if rule else spec.place
         parts = _split_by_scale(sorted(members), scales)
         for own_scale, part in parts.items():

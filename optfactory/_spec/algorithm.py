@@ -66,6 +66,10 @@ class Algorithm:
     """It moves all its parameters together, as L-BFGS does."""
     takes_matrices: bool = False
     """It reads each weight as matrices, by the model's layouts and its own `layout` and `split`."""
+    on_our_kernels: Algorithm | None = None
+    """For a name that torch and we both have a class for: ours, which takes more arguments."""
+    short_for: tuple[str, Options] | None = None
+    """For a name that stands for another, with some arguments."""
 
     def accepts(self, options: Options, extra: Options, ndim: int = 2) -> bool:
         try:

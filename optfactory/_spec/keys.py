@@ -114,12 +114,16 @@ MODEL_KEYS: dict[str, ValueType[Any]] = {
 BLOCK_KEYS: dict[str, ValueType[Any]] = {
     "name": values.TEXT.described("The optimizer: a name from `optfactory list`, or a class's import path."),
     **FREEZING_KEYS,
-    "param_groups": _list_of("rule").described("Ordered rules; the first match wins."),
+    "param_groups": _list_of("rule").described(
+        "Ordered rules. The first match wins, unless on_overlap is merge."
+    ),
     "layer_decay": values.optional(LAYER_DECAY).described("Block i of N is scaled by rate ** (N - i)."),
     "block_pattern": values.optional(BLOCK_PATTERN).described("Kinds of block, laid over the stack."),
     "stages": _list_of("stage").described("What is frozen when."),
     "on_empty": _POLICY.described("When a rule or a pattern selects nothing. Default: error."),
-    "on_overlap": _POLICY.described("When two rules cross with different settings. Default: warn."),
+    "on_overlap": values.choice(["error", "warn", "ignore", "merge"]).described(
+        "When two rules cross with different settings. merge applies both. Default: warn."
+    ),
     "drop_frozen": values.BOOLEAN.described("Leave parameters that are never trained out of the optimizer."),
     **MODEL_KEYS,
     **RECIPE_KEYS,

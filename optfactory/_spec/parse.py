@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from optfactory._problems import ConfigError, Problems, nearest, quoted
@@ -22,16 +23,24 @@ from optfactory._spec.keys import (
     STAGE_KEYS,
     YIELDING_KEYS,
 )
+from optfactory._spec.names import named_by, spelt_out, with_our_kernels
 from optfactory._spec.selectors import SELECTOR_KEYS, Selector, selector_from
-from optfactory._spec.settings import own_keys, read_extra, read_rule_settings, read_top_settings
-from optfactory._spec.spec import Freezing, Rule, Settings, Spec, StageSpec
+from optfactory._spec.settings import (
+    own_keys,
+    read_extra,
+    read_given_arguments,
+    read_rule_settings,
+    read_top_settings,
+)
+from optfactory._spec.spec import Freezing, Given, Rule, Settings, Spec, StageSpec
 from optfactory._spec.values import ValueType
 
 DEFAULT_GROUP = "default"
 
 
 def parse_block(block: Node, catalog: Catalog, problems: Problems) -> Spec:
-    entries = _set_entries(block.read())
+    entries = spelt_out(_set_entries(block.read()), "name", catalog, problems)
+    catalog = with_our_kernels(entries, catalog, problems)
     fields = _read_fields(entries, _without(BLOCK_KEYS, {*FREEZING_KEYS, *YIELDING_KEYS}), problems)
     algorithm = top = None
     with problems.collecting():
@@ -50,10 +59,11 @@ def parse_block(block: Node, catalog: Catalog, problems: Problems) -> Spec:
     fields |= _read_fields(entries, _left_to_us(RECIPE_KEYS, algorithm), problems)
     controls = {key: value for key in CONTROL_KEYS if (value := fields.pop(key, None)) is not None}
 
-    rules = []
-    for node in fields.pop("param_groups", ()):
+    rules, nodes, merges = [], fields.pop("param_groups", ()), fields.get("on_overlap") == "merge"
+    candidates = [algorithm, *(_named_in(nodes, catalog) if merges else ())] if algorithm else []
+    for node in nodes:
         with problems.collecting():
-            rules.append(_parse_rule(node, algorithm, top, catalog, problems))
+            rules.append(_parse_rule(node, candidates, None if merges else top, catalog, problems))
     stages: list[StageSpec] = []
     for index, node in enumerate(fields.pop("stages", ())):
         with problems.collecting():
@@ -85,17 +95,37 @@ def _first_extra(algorithm: Algorithm, rules: Sequence[Node]) -> dict[str, Any]:
     return {}
 
 
+def _named_in(rules: Sequence[Node], catalog: Catalog) -> list[Algorithm]:
+    mappings = (node.value for node in rules if isinstance(node.value, dict))
+    found = (
+        named_by(spelt_out(rule, "optimizer", catalog, Problems()), "optimizer", catalog) for rule in mappings
+    )
+    return list(dict.fromkeys(filter(None, found)))
+
+
 def _parse_rule(
-    node: Node, algorithm: Algorithm | None, top: Settings | None, catalog: Catalog, problems: Problems
+    node: Node, candidates: Sequence[Algorithm], top: Settings | None, catalog: Catalog, problems: Problems
 ) -> Rule:
-    entries = _set_entries(values.entries_of(node, "{param_str_match: norm, weight_decay: 0}"))
+    """A rule that names no optimizer is written for the first of `candidates` that has all its arguments.
+
+    Without `top`, only what the rule itself gives is read.
+    """
+    written = _set_entries(values.entries_of(node, "{param_str_match: norm, weight_decay: 0}"))
+    entries = spelt_out(written, "optimizer", catalog, problems)
     name = _read_fields(entries, {"optimizer": RULE_SETTINGS["optimizer"]}, problems).get("optimizer")
-    settings = None
+    arguments = entries.keys() - RULE_KEYS.keys()
+    fitting = (candidate for candidate in candidates if arguments <= candidate.arguments.keys())
+    algorithm, settings, gives = next(chain(fitting, candidates), None), None, {}
     with problems.collecting():
-        algorithm = catalog(name, entries["optimizer"].place) if name else algorithm
+        if name:
+            algorithm = catalog(name, entries["optimizer"].place)
+            gives["optimizer"] = Given(algorithm.name, entries["optimizer"])
         if algorithm:
+            gives |= read_given_arguments(algorithm, entries, problems)
+        if algorithm and top:
             settings = read_rule_settings(algorithm, entries, node.place, top, problems)
     fields = _read_fields(entries, _without(_left_to_us(RULE_SETTINGS, algorithm), {"optimizer"}), problems)
+    gives |= {key: Given(fields[key], entries[key]) for key in ("lr_scale", "schedule") if key in fields}
     selector_keys = _left_to_us(SELECTOR_KEYS, algorithm)
     selector = selector_from({key: item for key, item in entries.items() if key in selector_keys}, node.place)
     if selector.has_rows:
@@ -115,7 +145,7 @@ def _parse_rule(
             problems.error(
                 node.place, "a rule with rows needs an lr_scale.", "To freeze rows, use disable_grad."
             )
-    return Rule(node.place, selector, settings, **fields)
+    return Rule(node.place, selector, settings, gives=gives, algorithm=algorithm, **fields)
 
 
 def _parse_stage(node: Node, index: int, problems: Problems) -> StageSpec:

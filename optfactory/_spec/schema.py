@@ -69,7 +69,9 @@ def _arguments(algorithm: Algorithm, keys: Mapping[str, ValueType[Any]], has_rul
         schema["propertyNames"] = {"enum": [*keys, *algorithm.arguments, *sorted(algorithm.ignores)]}
     if has_rules:
         rule = {"if": {"required": ["optimizer"]}, "else": _arguments(algorithm, RULE_KEYS, has_rules=False)}
-        schema["properties"] = {"param_groups": {**rule, "items": rule}}
+        # A merged rule may give arguments to the algorithm that another rule names.
+        schema["if"] = _has("on_overlap", {"type": "string", "pattern": f"^{values.any_case(['merge'])}$"})
+        schema["else"] = {"properties": {"param_groups": {**rule, "items": rule}}}
     return schema
 
 

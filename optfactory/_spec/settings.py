@@ -12,7 +12,7 @@ from optfactory._source.nodes import Node
 from optfactory._spec import values
 from optfactory._spec.algorithm import Algorithm, Options
 from optfactory._spec.keys import BLOCK_KEYS, EXTRA, RULE_KEYS, YIELDING_KEYS
-from optfactory._spec.spec import Settings
+from optfactory._spec.spec import EXTRA_PREFIX, Given, Rule, Settings
 
 _NOT_ARGUMENTS = {
     "params": "The parameters come from the model. Choose among them with param_groups and disable_grad.",
@@ -68,13 +68,64 @@ def read_top_settings(
     return settings and replace(settings, extra={})
 
 
+def read_given_arguments(
+    algorithm: Algorithm, entries: Mapping[str, Node], problems: Problems
+) -> dict[str, Given]:
+    """The arguments and the keys under `extra` that a rule sets itself."""
+    given, _ = _read_arguments(algorithm, entries, RULE_KEYS, problems)
+    return {key: Given(value, entries[key]) for key, value in given.items()} | {
+        EXTRA_PREFIX + key: Given(value, entries["extra"].read()[key])
+        for key, value in read_extra(algorithm, entries).items()
+    }
+
+
+def read_merged_settings(
+    givers: Mapping[str, Rule], place: Place, top: Settings, example: str, problems: Problems
+) -> Settings | None:
+    """As if one rule held each setting of `givers`. `example` is a parameter that they are for."""
+    algorithm = (givers["optimizer"].algorithm if "optimizer" in givers else None) or top.algorithm
+    entries, extra, known = {}, {}, len(problems.errors)
+    for setting, rule in givers.items():
+        value, node = rule.gives[setting]
+        if setting.startswith(EXTRA_PREFIX):
+            extra[setting.removeprefix(EXTRA_PREFIX)] = node
+        elif rule.algorithm is algorithm or setting in algorithm.arguments or setting in RULE_KEYS:
+            entries[setting] = node
+        elif (setting, value) != ("weight_decay", 0):
+            problems.error(
+                node.place,
+                f"this reaches {example}, whose optimizer, {algorithm.name}, has no {setting}.",
+                "Leave those parameters out of this rule with exclude.",
+            )
+    if extra:
+        entries["extra"] = Node(extra, place)
+    settings = read_rule_settings(algorithm, entries, place, top, problems)
+    if settings and "weight_decay" in givers and settings.given.get("weight_decay"):
+        _check_meaning_of_decay(givers["weight_decay"], settings, top, example, problems)
+    return settings if len(problems.errors) == known else None
+
+
+def _check_meaning_of_decay(
+    rule: Rule, settings: Settings, top: Settings, example: str, problems: Problems
+) -> None:
+    if not rule.algorithm or rule.algorithm is settings.algorithm:
+        return
+    meant = top.decay if rule.algorithm is top.algorithm else rule.algorithm.traits({}, {}).decay
+    if meant is None or meant != settings.decay:
+        name = settings.algorithm.name
+        problems.error(
+            settings.places["weight_decay"],
+            f"this is written for {rule.algorithm.name}, where it is {_DECAY_MEANS[meant]}. But it reaches {example}, "
+            f"and in {name} it is {_DECAY_MEANS[settings.decay]}.",
+            f"Leave those parameters out with exclude, or add optimizer: {name} if it is meant for them.",
+        )
+
+
 def read_rule_settings(
-    algorithm: Algorithm, entries: Mapping[str, Node], place: Place, top: Settings | None, problems: Problems
+    algorithm: Algorithm, entries: Mapping[str, Node], place: Place, top: Settings, problems: Problems
 ) -> Settings | None:
     given, places = _read_arguments(algorithm, entries, RULE_KEYS, problems)
     extra = read_extra(algorithm, entries)
-    if not top:
-        return None
     if algorithm.name == top.algorithm.name:
         for key in given:
             if key not in top.group_keys:
@@ -140,6 +191,8 @@ def _read_arguments(
         argument = algorithm.arguments.get(key)
         # A structured config has None for what it leaves unset. Some arguments give None a meaning of their own.
         if key in ours or (node.is_unset and argument and not argument.takes_none):
+            continue
+        if node.is_unset and not argument and key in (algorithm.on_our_kernels or algorithm).arguments:
             continue
         with problems.collecting():
             if key in algorithm.arguments:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from optfactory._problems import Place, Policy
+from optfactory._source.nodes import Node
 from optfactory._spec.algorithm import Algorithm, Decay, Traits
 from optfactory._spec.durations import Duration
 from optfactory._spec.scales import BlockPattern, LayerDecay
@@ -49,17 +50,40 @@ class Freezing:
     frozen_modules: tuple[Selector, ...] = ()
 
 
+EXTRA_PREFIX = "extra."
+
+
+class Given(NamedTuple):
+    """One setting of a rule."""
+
+    value: Any
+    node: Node
+
+
 @dataclass(frozen=True)
 class Rule:
     place: Place
     selector: Selector
     settings: Settings | None
-    """None where they were refused."""
+    """None where they were refused, or wait for the rules that this one is merged with."""
     name: str | None = None
     lr_scale: float = 1.0
     allow_empty: bool = False
     allow_overlap: bool = False
     schedule: Schedule | None = None
+    gives: Mapping[str, Given] = field(default_factory=dict)
+    """What it sets itself: arguments, `lr_scale`, `schedule`, `optimizer`, and each key under `extra`."""
+    algorithm: Algorithm | None = None
+    """The one that its arguments are written for."""
+    parts: tuple[Rule, ...] = ()
+    """The rules of the config that were merged into this one."""
+
+    @property
+    def as_written(self) -> tuple[Rule, ...]:
+        return self.parts or (self,)
+
+    def giver_of(self, setting: str) -> Rule:
+        return next(rule for rule in self.as_written if setting in rule.gives)
 
 
 @dataclass(frozen=True)
@@ -86,7 +110,7 @@ class Spec:
     layer_decay: tuple[LayerDecay, ...] | None = None
     block_pattern: BlockPattern | None = None
     on_empty: Policy = "error"
-    on_overlap: Policy = "warn"
+    on_overlap: Policy | Literal["merge"] = "warn"
     drop_frozen: bool = False
     depth: Literal["blocks", "stacks"] | None = None
     freeze_norm_stats: bool | None = None

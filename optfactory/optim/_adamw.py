@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
 from optfactory.optim._arithmetic import Coefficients, Formula, adam, adam_direction, amsgrad
 from optfactory.optim._codes import SIGNED, SQUARE, moment
@@ -31,8 +32,11 @@ ADAM = Formula(adam, (moment("exp_avg", SIGNED), moment("exp_avg_sq", SQUARE)), 
 AMSGRAD = Formula(amsgrad, (*ADAM.moments, moment("max_exp_avg_sq", SQUARE)), coefficients=10)
 
 
-class DecoupledAdamW(ElementwiseOptimizer):
-    """AdamW whose weight decay follows the schedule but not the size of the learning rate."""
+_OFF = Allowed("false on our kernels", lambda value: value is False)
+
+
+class BaseAdamW(ElementwiseOptimizer):
+    """Moves each weight by the running mean of its gradient, divided by the root of that of its square."""
 
     _allowed: ClassVar[Mapping[str, Allowed]] = {
         **COMMON,
@@ -40,6 +44,31 @@ class DecoupledAdamW(ElementwiseOptimizer):
         "eps": NON_NEGATIVE,
         "amsgrad": FLAG,
     }
+
+    def _formula(self, group: Group) -> Formula:
+        return AMSGRAD if group["amsgrad"] else ADAM
+
+    def _counts_steps(self, group: Group) -> bool:
+        return True
+
+    def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
+        beta1, beta2 = map(float, group["betas"])
+        return (
+            *self._keep_and_lr(group),
+            descent(group),
+            beta1,
+            1 - beta1,
+            beta2,
+            1 - beta2,
+            *_corrections(group, phase),
+        )
+
+    def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
+        return adam_direction(moments[0], moments[-1], *_corrections(group, max(state["step"], 1)))
+
+
+class DecoupledAdamW(BaseAdamW):
+    """AdamW whose weight decay follows the schedule but not the size of the learning rate."""
 
     def __init__(
         self,
@@ -68,26 +97,71 @@ class DecoupledAdamW(ElementwiseOptimizer):
             rounding=rounding,
         )
 
-    def _formula(self, group: Group) -> Formula:
-        return AMSGRAD if group["amsgrad"] else ADAM
 
-    def _counts_steps(self, group: Group) -> bool:
-        return True
+class AdamW(BaseAdamW):
+    """torch's AdamW, with stochastic rounding for bfloat16 weights and a choice of the state's dtype.
 
-    def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
-        beta1, beta2 = map(float, group["betas"])
-        return (
-            *self._keep_and_lr(group),
-            descent(group),
-            beta1,
-            1 - beta1,
-            beta2,
-            1 - beta2,
-            *_corrections(group, phase),
+    The arguments, their defaults, the decay and the checkpoints are those of `torch.optim.AdamW`. `foreach` and `fused`
+    are accepted and have no effect, since `backend` chooses the kernel.
+    """
+
+    decay = "scaled"
+
+    _allowed: ClassVar[Mapping[str, Allowed]] = {
+        **BaseAdamW._allowed,
+        "capturable": _OFF,
+        "differentiable": _OFF,
+    }
+    _listed_when_set = frozenset()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        state_dtype: StateDtype | None = None,
+        rounding: Rounding = "stochastic",
+        backend: Backend = "auto",
+    ) -> None:
+        super().__init__(
+            params,
+            backend,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,  # torch's groups have it, and so its sharded checkpoints need it.
+            state_dtype=state_dtype,
+            rounding=rounding,
         )
 
-    def _direction(self, group: Group, state: State, grad: Tensor, *moments: Tensor) -> Tensor:
-        return adam_direction(moments[0], moments[-1], *_corrections(group, max(state["step"], 1)))
+    def state_dict(self) -> StateDict:
+        """As torch's class has it, with each `step` in a tensor."""
+        with self.register_state_dict_post_hook(_steps_as_tensors, prepend=True):
+            return super().state_dict()
+
+
+def _steps_as_tensors(_: Optimizer, saved: StateDict) -> None:
+    for key, state in saved["state"].items():
+        if isinstance(state, dict) and isinstance(state.get("step"), int):
+            saved["state"][key] = state | {
+                "step": torch.tensor(state["step"], dtype=torch.float32, device="cpu")
+            }
 
 
 def _corrections(group: Group, step: Phase) -> tuple[float, float, float]:

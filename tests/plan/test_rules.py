@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.models import Decoder, two_towers
+from tests.models import Decoder, two_towers, with_adapters
 from tests.planning import plan, refusal
 
 NORM, BIAS = {"param_str_match": "norm", "lr": 0.5}, {"param_str_match": "bias", "lr": 0.25}
@@ -131,3 +131,36 @@ def test_muon_takes_only_matrices_or_names_the_torch_that_has_it():
         assert "4-dimensional parameters such as vision.patch_embed.weight" in message
     else:
         assert "param_groups[0].optimizer: muon needs torch 2.9 or later" in message
+
+
+def test_a_rule_that_only_switches_decay_off_may_be_frozen():
+    assert plan(with_adapters(), param_groups=[{"role": "no_decay", "weight_decay": 0}]).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("block", "place", "meant"),
+    [
+        ({"lr": "2e5"}, "lr", "2e-5"),
+        ({"param_groups": [BIAS | {"lr": "1.5e3"}]}, "param_groups[0].lr", "1.5e-3"),
+    ],
+)
+def test_a_rate_that_has_lost_its_minus_warns(block, place, meant):
+    [warning] = plan(**block, layer_decay=0.9).warnings
+    assert warning.startswith(f"{place}: ")
+    assert f"Did you mean {meant}?" in warning
+    assert plan(name="sgd", lr=30).warnings == ()
+
+
+@pytest.mark.parametrize("rule", [{"role": "no_decay"}, {"name": "no_decay", "ndim": 1}])
+def test_a_no_decay_rule_that_sets_nothing_warns_while_the_block_decays(rule):
+    assert "Add weight_decay: 0" in plan(param_groups=[rule]).warnings[0]
+    assert plan(param_groups=[rule], weight_decay=0).warnings == ()
+
+
+@pytest.mark.parametrize("top", [{"state_dtype": "int8"}, {"name": "adamw_8bit"}])
+def test_a_state_dtype_that_another_algorithm_does_not_inherit_warns(top):
+    muon = {"role": "matrix", "optimizer": "decoupled_muon"}
+    [warning] = plan(**top, param_groups=[muon]).warnings
+    assert warning.startswith("param_groups[0]: decoupled_muon does not inherit state_dtype: int8")
+    for own in ("int8", None):
+        assert plan(**top, param_groups=[muon | {"state_dtype": own}]).warnings == ()
