@@ -54,6 +54,27 @@ def test_basic():
     assert [group.options["weight_decay"] for group in plan.groups] == [0.1, 0]
 
 
+def test_fine_tune():
+    config = transformers.DistilBertConfig(dim=16, hidden_dim=16, n_layers=2, n_heads=2, vocab_size=32)
+    plan = plan_optimizer(
+        transformers.DistilBertForSequenceClassification(config), RECIPES / "fine_tune.yaml"
+    )
+    options = [plan.group_of(f"pre_classifier.{name}").options for name in ("weight", "bias")]
+    assert [(each["lr"], each["weight_decay"]) for each in options] == [(2e-4, 0.01), (2e-4, 0)]
+
+
+@pytest.mark.sweep
+def test_a_pretrained_model_learns_under_basic_in_bfloat16_as_in_float32():
+    gains = []
+    for dtype in (torch.float32, torch.bfloat16):
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=dtype)
+        first = model(TOKENS, labels=TOKENS).loss.item()
+        train(model, build_optimizer(model, load_config(RECIPES / "basic.yaml", overrides=["lr=2e-5"])), 5)
+        gains.append(first - model(TOKENS, labels=TOKENS).loss.item())
+    assert gains[1] == pytest.approx(gains[0], rel=0.15)
+    assert gains[0] > 1
+
+
 def test_demo(capsys):
     assert demo.main(["--config", str(RECIPES / "demo.yaml"), "--steps", "10"]) == 0
     assert "bit-identical: 8 of 8" in capsys.readouterr().out

@@ -38,6 +38,12 @@ def test_every_recipe_validates(validator, path):
         {"disable_grad": {"role": "norm, Bias"}, "on_empty": "WARN"},
         {"param_groups": {"role": "matrix", "optimizer": "sgd", "momentum": 0.9}},
         {"layer_decay": {"rate": 0.5, "stack": "layers"}},
+        {"name": "adamw_8bit", "rounding": "nearest"},
+        {"state_dtype": "int8", "param_groups": {"role": "norm", "state_dtype": "float32"}},
+        {
+            "on_overlap": "merge",
+            "param_groups": [{"ndim": 2, "optimizer": "sgd"}, {"role": "head", "ndim": 2, "momentum": 0.9}],
+        },
     ],
 )
 def test_the_schema_accepts_what_the_parser_accepts(validator, block):
