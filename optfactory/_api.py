@@ -29,7 +29,7 @@ from optfactory._source.interpolation import Cursor, Resolver
 from optfactory._source.layering import load_block
 from optfactory._source.nodes import Node, from_python
 from optfactory._spec import values
-from optfactory._spec.durations import Duration
+from optfactory._spec.durations import Duration, RunLength, count_of
 from optfactory._spec.keys import known_keys, plain_scalar
 from optfactory._spec.parse import parse_block
 from optfactory._spec.selectors import SELECTORS
@@ -50,13 +50,16 @@ def build_optimizer(
     name: str | None = None,
     total_steps: int | None = None,
     steps_per_epoch: int | None = None,
+    tokens_per_step: int | None = None,
+    samples_per_step: int | None = None,
     whole: nn.Module | None = None,
 ) -> Optimizer:
     """Freeze what the config says, and return an optimizer over the model's parameters in their groups.
 
     `cfg` is a dict, a `DictConfig` or a YAML file's path: the optimizer block, or a training config that
     holds it. llm-foundry's call, `build_optimizer(model, name, optimizer_config)`, works too.
-    `total_steps` and `steps_per_epoch` stand in for the block's keys of those names, and win over them.
+    `total_steps`, `steps_per_epoch`, `tokens_per_step` and `samples_per_step` stand in for the block's keys of those
+    names, and win over them.
 
     `model` may be a dict of modules and loose parameters. With `whole`, it is the module or the list of them
     that one pipeline rank holds: the plan is made on `whole`, which may be on the meta device.
@@ -65,7 +68,14 @@ def build_optimizer(
     """
     problems = Problems()
     block = block_of(cfg, optimizer_config, name, problems)
-    return build_block(model, block, problems, Runtime(), whole, _keywords(total_steps, steps_per_epoch))
+    return build_block(
+        model,
+        block,
+        problems,
+        Runtime(),
+        whole,
+        _keywords(RunLength(total_steps, steps_per_epoch, tokens_per_step, samples_per_step)),
+    )
 
 
 def build_block(
@@ -96,6 +106,8 @@ def plan_optimizer(
     name: str | None = None,
     total_steps: int | None = None,
     steps_per_epoch: int | None = None,
+    tokens_per_step: int | None = None,
+    samples_per_step: int | None = None,
     whole: nn.Module | None = None,
 ) -> Plan:
     """What `build_optimizer` would decide. It touches nothing, and works on the meta device.
@@ -104,7 +116,14 @@ def plan_optimizer(
     """
     problems = Problems()
     block = block_of(cfg, optimizer_config, name, problems)
-    return plan_block(model, block, problems, Runtime(), whole, _keywords(total_steps, steps_per_epoch))
+    return plan_block(
+        model,
+        block,
+        problems,
+        Runtime(),
+        whole,
+        _keywords(RunLength(total_steps, steps_per_epoch, tokens_per_step, samples_per_step)),
+    )
 
 
 def plan_block(
@@ -212,10 +231,8 @@ def block_of(cfg: Any, optimizer_config: Any, name: Any, problems: Problems) -> 
     return block.holding(block.read() | {"name": Node(name, Place("name"))})
 
 
-def _keywords(total_steps: Any, steps_per_epoch: Any) -> dict[str, Any]:
+def _keywords(length: RunLength) -> dict[str, Any]:
     """Those that are given, in place of the block's keys."""
-    count = values.optional(values.number(1, whole=True))
-    total = count.read(from_python(total_steps).at(Place("total_steps")))
-    per_epoch = count.read(from_python(steps_per_epoch).at(Place("steps_per_epoch")))
-    keywords = {"total_steps": total and Duration(total), "steps_per_epoch": per_epoch}
-    return {key: value for key, value in keywords.items() if value}
+    given = {key: from_python(value).at(Place(key)) for key, value in length._asdict().items()}
+    counts = {key: values.optional(count_of(1)).read(node) for key, node in given.items()}
+    return {key: Duration(count) if key == "total_steps" else count for key, count in counts.items() if count}

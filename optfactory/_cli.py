@@ -65,7 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     explain.add_argument("--json", action="store_true", help="print the whole plan as JSON")
     explain.add_argument(
-        "--plot", metavar="FILE", help="save the rates over the run as a picture (needs matplotlib)"
+        "--plot",
+        metavar="FILE",
+        help="save the rates and curves over the run as a picture (needs matplotlib)",
     )
     explain.add_argument("--strict", action="store_true", help="exit with 1 if there are warnings")
     explain.set_defaults(run=_explain)
@@ -223,8 +225,8 @@ def _save_plot(plan: Plan, path: str) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise Place("--plot").error("this needs matplotlib.", "Install optfactory[plot].") from None
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    plan._plot_rates(figure.subplots())
+    figure = Figure(layout="constrained")
+    plan._plot(figure)
     try:
         figure.savefig(path, dpi=120)
     except (OSError, ValueError) as error:

@@ -54,6 +54,12 @@ class Setup:
     def schedules_in_words(self) -> Mapping[str, str]:
         return {name: self.timeline.describe(name, self.length) for name in self.algorithms.planned_options}
 
+    @cached_property
+    def curves_in_words(self) -> Mapping[str, str]:
+        return {
+            name: self.timeline.describe_curves(name, self.length) for name in self.algorithms.planned_options
+        }
+
     def trains(self, name: str, param: Tensor) -> bool:
         """Whether a parameter is trainable, now or in any stage."""
         return param.requires_grad or name in self.timeline.ever_trainable

@@ -24,6 +24,7 @@ _RANGES: dict[str, tuple[float, float | None]] = {
     "momentum": (0, 1),
     "betas": (0, 1),
 }
+_WHOLE = values.number(whole=True)
 
 
 def read_arguments(cls: type) -> tuple[Mapping[str, Argument], bool]:
@@ -58,16 +59,28 @@ def _argument(parameter: inspect.Parameter, constructor: Callable[..., None]) ->
     default = None if is_required else parameter.default
     annotation = _evaluated(parameter.annotation, constructor)
     value_type = _value_type(parameter.name, default, annotation)
+    number, numbers = _number_type(parameter.name), 0
+    if isinstance(default, tuple | list) and all(
+        item is None or type(item) in (int, float) for item in default
+    ):
+        numbers = len(default) if len(default) > 1 else 0
+    elif value_type in (number, _WHOLE) or type(default) in (int, float):
+        number, numbers = _WHOLE if value_type is _WHOLE else number, 1
     if not is_required and default is None:
         value_type = values.optional(value_type)
-    return Argument(value_type, default, is_required)
+    return Argument(value_type, default, is_required, numbers=numbers, number=number)
+
+
+@cache
+def _number_type(name: str) -> ValueType[Any]:
+    return values.number(*_RANGES.get(name, ()))
 
 
 def _value_type(name: str, default: Any, annotation: Any) -> ValueType[Any]:
     if words := _literals(annotation):
         return values.choice(words)
     types = set(re.findall(r"\w+", str(annotation)))
-    number = values.number(*_RANGES.get(name, ()))
+    number = _number_type(name)
     if isinstance(default, tuple | list):
         if not default or not all(item is None or type(item) in (int, float) for item in default):
             return values.ANYTHING
@@ -78,7 +91,7 @@ def _value_type(name: str, default: Any, annotation: Any) -> ValueType[Any]:
     if isinstance(default, bool) or (default is None and "bool" in types):
         return values.BOOLEAN
     if "int" in types and "float" not in types and not isinstance(default, float):
-        return values.number(whole=True)
+        return _WHOLE
     if isinstance(default, float) or "float" in types or name in _RANGES.keys() - {"betas"}:
         return number
     return values.TEXT if isinstance(default, str) or "str" in types else values.ANYTHING

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pkgutil
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from torch.optim import Optimizer
 from optfactory import optim
 from optfactory._algorithms.transformers_names import NEAREST_BLOCKS, SHORT_NAMES
 from optfactory._problems import Place, did_you_mean, nearest, quoted
+from optfactory._spec.importing import PATH, import_path
 from optfactory.optim._lion import DecoupledLionW_8bit
 
 OptimizerClass = TypeVar("OptimizerClass", bound=type[Optimizer])
@@ -101,7 +101,7 @@ def find_class(name: str, place: Place) -> tuple[str, type[Optimizer]]:
         raise place.error(
             f"{key} is a name from transformers' optim, and no class here.", f"Write {NEAREST_BLOCKS[key]}."
         )
-    if not re.fullmatch(r"\w+([.:]\w+)+", key):
+    if not re.fullmatch(PATH, key):
         hint = (
             did_you_mean(nearest(key, [*list_optimizers(), *SHORT_NAMES]))
             or f"There are: {', '.join(list_optimizers())}."
@@ -112,12 +112,7 @@ def find_class(name: str, place: Place) -> tuple[str, type[Optimizer]]:
 
 
 def _load(path: str, place: Place) -> type[Optimizer]:
-    if "__main__" in re.split("[.:]", path)[1:]:
-        raise place.error(f"{quoted(path)} leads through a program's __main__, which importing would run.")
-    try:
-        thing = pkgutil.resolve_name(path)
-    except (Exception, SystemExit) as error:  # Importing runs the module, which may raise anything.
-        raise place.error(f"{quoted(path)} cannot be imported: {error}.") from error
+    thing = import_path(path, place)
     if not _is_optimizer(thing):
         raise place.error(f"{quoted(path)} is not a subclass of torch.optim.Optimizer.")
     return thing  # type: ignore[no-any-return]

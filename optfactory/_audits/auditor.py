@@ -11,6 +11,7 @@ from optfactory._audits.ddp import DdpAudit
 from optfactory._audits.gradients import GradientAudit
 from optfactory._audits.model import ModelAudit
 from optfactory._audits.moments import MomentAudit
+from optfactory._audits.overrun import OverrunAudit
 from optfactory._audits.rates import RateAudit
 from optfactory._audits.rounding import RoundingAudit
 from optfactory._problems import warn
@@ -20,7 +21,15 @@ class Auditor:
     def __init__(self, warned_of: Iterable[str] = ()) -> None:
         self.age = 0
         self.warned_of = set(warned_of)
-        self._audits = DdpAudit(), ModelAudit(), MomentAudit(), GradientAudit(), RateAudit(), RoundingAudit()
+        self._audits = (
+            DdpAudit(),
+            ModelAudit(),
+            MomentAudit(),
+            GradientAudit(),
+            RateAudit(),
+            RoundingAudit(),
+            OverrunAudit(),
+        )
         self._due: list[Audit] = []
 
     def before_update(self, view: Callable[[], View]) -> None:

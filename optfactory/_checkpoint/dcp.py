@@ -22,7 +22,7 @@ from torch.optim.optimizer import StateDict
 
 from optfactory._checkpoint.reading import Checkpoint, SavedParam, check_structure, read_checkpoint
 from optfactory._checkpoint.record import CHECKPOINT, HAS_STATE, USE_CARRY, GroupRecord
-from optfactory._checkpoint.saving import add_records, is_torchs_format
+from optfactory._checkpoint.saving import add_records, is_torchs_format, run_record
 from optfactory._checkpoint.settings import SCHEDULER_KEYS
 from optfactory._model.wrappers import clean_name, shared_prefixes
 from optfactory._problems import some
@@ -125,13 +125,14 @@ class DcpSession:
         if is_calling():
             saved = {**saved, "state": {key: _pack_lists(state) for key, state in saved["state"].items()}}
         if is_torchs_format(saved):
-            add_records(saved, optimizer, setup.algorithms)
+            add_records(saved, optimizer, setup)
         if is_calling():
             for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
                 saved_group.update(_keys_to_come(group, setup) | saved_group)
                 if setup.pipeline:
                     # Under another split, one group holds parameters of several old parts, whose groups must agree.
-                    saved_group.update({"param_names": _ANY_NAMES, HAS_STATE: ""})
+                    record = GroupRecord((), run=run_record(group, setup))
+                    saved_group.update({"param_names": _ANY_NAMES, HAS_STATE: record.as_text()})
         return saved
 
     def read(self, state_dict: Any, optimizer: Optimizer, model_names: Collection[str]) -> Checkpoint:

@@ -34,7 +34,8 @@ def fit_exactly(checkpoint: Checkpoint, optimizer: Optimizer, setup: Setup) -> t
             doubts.append(check_keys(saved[name], live[name], traits, algorithms.name(group)))
             check_values(saved[name], live[name], traits)
         changed = changed_options(group, source, groups[-1], algorithms)
-        changes += [f"{group.get('name')}: {change}" for change in changed.values()]
+        curves = setup.timeline.curves.get(group.get("name", ""), ())
+        changes += [f"{group.get('name')}: {change}" for key, change in changed.items() if key not in curves]
         has_other_rates |= "lr" in changed
     if changes:
         warn(

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from optfactory._checkpoint.record import CHECKPOINT
+from optfactory._checkpoint.record import CHECKPOINT, GroupRecord
 from optfactory._problems import Place, did_you_mean, nearest, quoted, warn
+from optfactory._spec.durations import RunLength
 from optfactory._spec.keys import CONTROL_STATE_KEYS, COUNT_KEYS, STAGE_POSITION_KEYS
 from optfactory._timeline.progress import Progress
 from optfactory._timeline.timeline import Timeline
@@ -39,11 +40,15 @@ def control_keys(states: Mapping[str, State]) -> Group:
 class SavedProgress(NamedTuple):
     """Each part is empty if the checkpoint's config did not need it."""
 
-    position: dict[str, Any]
-    counts: dict[str, Any]
+    position: Mapping[str, Any] = {}
+    counts: Mapping[str, Any] = {}
     """Both are by the fields of `Progress`."""
-    schedules: dict[str, str]
-    """By the group's name: its schedule in words."""
+    schedules: Mapping[str, str] = {}
+    curves: Mapping[str, str] = {}
+    """Both are in words, by the group's name."""
+    length: RunLength = RunLength()
+    is_exact: bool = True
+    """Whether it is loaded by `load_state_dict`."""
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> SavedProgress:
@@ -61,7 +66,15 @@ class SavedProgress(NamedTuple):
         schedules = {
             group.get("name", ""): group["run_schedule"] for group in reversed(groups) if "run_step" in group
         }
-        return cls(position, counts, schedules)
+        runs = {group.get("name", ""): GroupRecord.of(group).run for group in reversed(groups)}
+        curves = {name: runs[name].curves for name in schedules}
+        return cls(
+            position,
+            counts,
+            schedules,
+            curves,
+            next((run.length for run in runs.values() if any(run.length)), RunLength()),
+        )
 
     def applied_to(self, progress: Progress, timeline: Timeline) -> Progress:
         """A position in a stage that the config lacks is left out."""

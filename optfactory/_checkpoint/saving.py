@@ -9,8 +9,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
 
 from optfactory._algorithms.groups import Algorithms
-from optfactory._checkpoint.record import HAS_STATE, GroupRecord
+from optfactory._checkpoint.record import HAS_STATE, GroupRecord, RunRecord
 from optfactory._checkpoint.settings import added_keys, spell_options
+from optfactory._setup import Setup
+from optfactory._spec.durations import RunLength
 from optfactory.optim._options import Group
 from optfactory.optim._schema import Schema
 
@@ -19,7 +21,16 @@ def is_torchs_format(state_dict: Any) -> bool:
     return isinstance(state_dict, Mapping) and state_dict.keys() >= {"state", "param_groups"}
 
 
-def add_records(saved: StateDict, optimizer: Optimizer, algorithms: Algorithms) -> None:
+def run_record(group: Group, setup: Setup) -> RunRecord:
+    timeline, length = setup.timeline, setup.length
+    matters = any(length._replace(total_steps=None)) and (
+        timeline.is_scheduled or timeline.curves or timeline.stages
+    )
+    return RunRecord(setup.curves_in_words.get(group.get("name", ""), ""), length if matters else RunLength())
+
+
+def add_records(saved: StateDict, optimizer: Optimizer, setup: Setup) -> None:
+    algorithms = setup.algorithms
     shared = [key for key in saved["state"] if isinstance(key, str)]
     outside = [str(key) for key in saved if key not in ("state", "param_groups")]
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
@@ -28,7 +39,9 @@ def add_records(saved: StateDict, optimizer: Optimizer, algorithms: Algorithms) 
             (saved["state"].get(key) if optimizer.state.get(param) else None, param)
             for key, param in zip(saved_group["params"], group["params"], strict=True)
         ]
-        record = GroupRecord([bool(state) for state, _ in pairs], (), shared, outside)
+        record = GroupRecord(
+            [bool(state) for state, _ in pairs], (), shared, outside, run=run_record(group, setup)
+        )
         if any(record.marks) and not _algorithm_settles_state(optimizer, group, algorithms):
             record = record._replace(
                 schemas=[Schema.of(state, param) if state else None for state, param in pairs]

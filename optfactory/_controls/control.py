@@ -76,6 +76,7 @@ class Control:
     """Of `state`, which checkpoints and pickles hold: numbers, and lists of them."""
     counts_steps = False
     """Whether a checkpoint needs the counts of steps and skips."""
+    may_skip = False
 
     def __init__(self, value: Any) -> None:
         self.value = value

@@ -8,6 +8,7 @@ from torch import Tensor
 from optfactory._controls.control import Control, Step
 from optfactory._controls.norms import ADDED_TO_A_PART
 from optfactory._runtime.needs import Capability
+from optfactory._spec.argument_curves import labelled
 from optfactory._spec.durations import in_steps
 from optfactory.optim._groups import group_labels
 from optfactory.optim._memory import require_memory
@@ -51,6 +52,12 @@ class Monitor(Control):
             "step": step.progress.steps + 1,
             "stage": [*(step.setup.timeline.stages or [""])].index(step.progress.stage),
             **_rates_as_used(step),
+            **{
+                f"{label}/{name}": value
+                for name, options in step.plan.options.items()
+                for label, value in labelled(options)
+                if value is not None
+            },
             **dict(zip(measured, torch.stack(list(measured.values())).tolist(), strict=True)),
         }
 

@@ -15,7 +15,7 @@ class NonFiniteGuard(Control):
 
     def __init__(self, value: str) -> None:
         super().__init__(value)
-        self.counts_steps = value == "skip"
+        self.counts_steps = self.may_skip = value == "skip"
 
     def before(self, step: Step) -> None:
         if step.evaluation > 1:

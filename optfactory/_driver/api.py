@@ -16,6 +16,9 @@ from optfactory._driver.flags import set_flags
 from optfactory._driver.methods import driven
 from optfactory._model.inventory import named_parameters
 from optfactory._problems import Place, count
+from optfactory._source.nodes import from_python
+from optfactory._spec import values
+from optfactory._spec.durations import count_of
 from optfactory.optim._groups import entries
 
 
@@ -49,7 +52,11 @@ def all_stages_trainable(optimizer: Optimizer) -> AbstractContextManager[None]:
 
 
 def load_optimizer_state(
-    optimizer: Optimizer, state_dict: Mapping[str, Any], *, like: Optimizer | None = None
+    optimizer: Optimizer,
+    state_dict: Mapping[str, Any],
+    *,
+    like: Optimizer | None = None,
+    step: int | None = None,
 ) -> LoadReport:
     """Load state by parameter name into an optimizer built from another config, whose settings win.
 
@@ -58,7 +65,11 @@ def load_optimizer_state(
     `ConfigError` and changes nothing.
 
     For a state dict without names, `like` is the optimizer that saved it, built over the same model.
+
+    `step` puts the schedules and stages where they are after so many steps: 0 starts a second phase that keeps the
+    moments. Without it, the checkpoint's count carries over.
     """
+    step = values.optional(count_of(0)).read(from_python(step).at(Place("step")))
     optimizer, driver = driven(optimizer)
     if like is not None:
         names = {param: name for name, param, _ in entries(optimizer)}
@@ -66,7 +77,7 @@ def load_optimizer_state(
         state_dict = _named_like(
             state_dict, like, {p: name for name, p in reversed(everything.items())} | names
         )
-    return load_by_name(driver, optimizer, state_dict)
+    return load_by_name(driver, optimizer, state_dict, step)
 
 
 def _named_like(state_dict: Any, like: Optimizer, names: Mapping[Tensor, str]) -> Any:
@@ -94,6 +105,9 @@ def step_stats(optimizer: Optimizer) -> dict[str, float]:
     """
     driver = driven(optimizer)[1]
     stats = {key: value for control in driver.controls.values() for key, value in control.stats.items()}
-    values, skipped = driver.setup.controls, driver.progress.skipped_steps
-    has_count = stats or skipped or (values.get("on_nonfinite") == "skip" and "monitor_every" not in values)
+    may_skip, skipped = (
+        any(control.may_skip for control in driver.controls.values()),
+        driver.progress.skipped_steps,
+    )
+    has_count = stats or skipped or (may_skip and "monitor_every" not in driver.controls)
     return stats | {"skipped_steps": skipped} if has_count else {}

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any
 
 from torch.optim import Optimizer
@@ -21,7 +20,8 @@ from optfactory._checkpoint.record import CHECKPOINT, HAS_STATE
 from optfactory._checkpoint.saving import add_records, is_torchs_format
 from optfactory._driver.driver import Driver
 from optfactory._driver.rates import base_rates, set_rate
-from optfactory._problems import quoted, some, warn
+from optfactory._driver.resume_warnings import check_resumed_run
+from optfactory._problems import warn
 from optfactory._torch_private import hooks_set_aside
 from optfactory.optim._groups import entries, is_named
 from optfactory.optim._mixed import member_for
@@ -56,12 +56,12 @@ def load_exactly(driver: Driver, optimizer: Optimizer, state_dict: Any, *args: A
         return result
 
 
-def load_by_name(driver: Driver, optimizer: Optimizer, state_dict: Any) -> LoadReport:
+def load_by_name(driver: Driver, optimizer: Optimizer, state_dict: Any, step: int | None) -> LoadReport:
     with _loading(driver, optimizer, state_dict) as state_dict:
         checkpoint = driver.dcp.read(state_dict, optimizer, driver.refresh_names(optimizer))
         fitted, report = fit_by_name(checkpoint, optimizer, driver.setup)
         load_fitted(optimizer, fitted)
-        _resume(driver, optimizer, state_dict, is_exact=False)
+        _resume(driver, optimizer, state_dict, is_exact=False, step=step)
         return report
 
 
@@ -101,22 +101,28 @@ def _loading(driver: Driver, optimizer: Optimizer, state_dict: Any) -> Iterator[
 def after_class_saved(driver: Driver, optimizer: Optimizer, saved: StateDict) -> None:
     """For a call that passes the driver by, as one on Lightning's wrapper does."""
     if is_torchs_format(saved) and not saved["param_groups"][0].get(HAS_STATE) and not dcp.is_calling():
-        add_records(saved, optimizer, driver.setup.algorithms)
+        add_records(saved, optimizer, driver.setup)
 
 
 def resume_from_groups(driver: Driver, optimizer: Optimizer) -> None:
     """After the class has loaded a state dict as it was saved, so that the live groups hold our keys."""
+    saved_groups = [dict(group) for group in optimizer.param_groups]
     for group in optimizer.param_groups:
         group.pop(HAS_STATE, None)
-    _resume(driver, optimizer, {"param_groups": optimizer.param_groups}, is_exact=True)
+    _resume(driver, optimizer, {"param_groups": saved_groups}, is_exact=True)
 
 
 def _resume(
-    driver: Driver, optimizer: Optimizer, state_dict: StateDict, is_exact: bool, takes_rates: bool = False
+    driver: Driver,
+    optimizer: Optimizer,
+    state_dict: StateDict,
+    is_exact: bool,
+    takes_rates: bool = False,
+    step: int | None = None,
 ) -> None:
     setup, groups = driver.setup, state_dict["param_groups"]
-    saved = SavedProgress.of(groups)
-    if not saved.counts and driver.counts_steps:
+    saved = SavedProgress.of(groups)._replace(is_exact=is_exact)
+    if not saved.counts and driver.counts_steps and step is None:
         warns = (
             setup.timeline.is_scheduled and not is_exact and not _is_unstepped(state_dict, optimizer, driver)
         )
@@ -130,14 +136,15 @@ def _resume(
     if takes_rates:
         setup = replace(setup, base_rates=base_rates(optimizer.param_groups))
     progress = saved.applied_to(driver.progress, setup.timeline)
-    driver.go_on_with(optimizer, setup, progress, saved if is_exact else saved._replace(schedules={}))
-    check_resumed_run(driver, optimizer)
-    total = setup.length.total_steps
-    if not is_exact and setup.timeline.is_scheduled and total and progress.steps >= total:
-        cause = (
-            f"it has taken {progress.steps:,} steps, so the config's schedule of {total:,} is already over."
+    if step is not None:
+        skipped = progress.skipped_steps if step else 0
+        progress, saved = (
+            setup.timeline.after(step, setup.length)._replace(skipped_steps=skipped),
+            SavedProgress(),
         )
-        warn(CHECKPOINT.say(cause, "Count those steps in total_steps."))
+    driver.go_on_with(optimizer, setup, progress, saved)
+    if step is None:
+        check_resumed_run(driver, optimizer)
 
 
 def _is_unstepped(state_dict: StateDict, optimizer: Optimizer, driver: Driver) -> bool:
@@ -151,39 +158,16 @@ def _with_estimated_count(saved: SavedProgress, state_dict: StateDict, warns: bo
     """A config without a schedule saves no count. Its algorithm's, if it has one, stops while a weight is frozen."""
     found = steps_in_state(state_dict)
     steps = max(found or 0, saved.position.get("stage_step", 0))
+    counts = {"steps": steps, "skipped_steps": 0, "skipped_in_a_row": 0}
     if warns and (found is None or saved.position.get("previous_stage")):
         cause = (
             f"it does not tell how many steps its run has taken, so the schedule goes on from step {steps:,}."
         )
         warn(
-            CHECKPOINT.say(cause, "A config saves that count if it has a schedule, even schedule: constant.")
-        )
-    counts = {"steps": steps, "skipped_steps": 0, "skipped_in_a_row": 0}
-    return saved._replace(
-        counts=counts, schedules={group.get("name", ""): "" for group in state_dict["param_groups"]}
-    )
-
-
-def check_resumed_run(driver: Driver, optimizer: Optimizer) -> None:
-    """Warn if the run does not go on as it was saved. That can be told only once its length is known."""
-    setup, progress = driver.setup, driver.progress
-    if setup.runtime.read_length is None:
-        return
-    saved, now = driver.last_load.schedules if driver.last_load else {}, setup.schedules_in_words
-    if changes := {
-        (saved[n] or "none", now[n] or "none") for n in saved.keys() & now.keys() if saved[n] != now[n]
-    }:
-        cause = "its schedule was {}, and the config's is {}.".format(*map(quoted, min(changes)))
-        warn(CHECKPOINT.say(cause, f"The run goes on from step {progress.steps:,} under the config's."))
-    # Layers are frozen again when unfreeze_every is a percentage and total_steps has grown.
-    stages = setup.timeline.stages
-    if stages and stages[progress.stage].unfreeze_every and not progress.went_back:
-        earlier = (stages[name].trainable for name in takewhile(progress.stage.__ne__, stages))
-        waiting = (driver.plan.frozen & stages[progress.stage].trainable).difference(*earlier)
-        if again := [
-            name for name, param, _ in entries(optimizer) if name in waiting and optimizer.state.get(param)
-        ]:
-            warn(
-                f"{some(again)} have trained, and are frozen again until their turn under this config's "
-                "unfreeze_every. To keep their turns in a run of another length, give it in steps."
+            CHECKPOINT.say(
+                cause, "Give the step to go on from: load_optimizer_state(optimizer, state_dict, step=n)."
             )
+        )
+        return saved._replace(counts=counts)
+    none = {group.get("name", ""): "" for group in state_dict["param_groups"]}
+    return saved._replace(counts=counts, schedules=none, curves=none)

@@ -63,8 +63,11 @@ class Driver:
     @property
     def counts_steps(self) -> bool:
         """Whether a checkpoint needs the counts of steps and skips."""
-        return self.setup.timeline.is_scheduled or any(
-            control.counts_steps for control in self.controls.values()
+        timeline, controls = self.setup.timeline, self.controls.values()
+        return (
+            timeline.is_scheduled
+            or bool(timeline.curves)
+            or any(control.counts_steps for control in controls)
         )
 
     # The step.
@@ -171,7 +174,13 @@ class Driver:
     def _enforce_rates(self, optimizer: Optimizer) -> None:
         if self.setup.timeline.is_scheduled:
             refuse_second_scheduler(optimizer.param_groups, self._written_rates)
+        self._write_plan(optimizer)
+
+    def _write_plan(self, optimizer: Optimizer) -> None:
+        if self.setup.timeline.is_scheduled:
             self._written_rates = write_rates(optimizer.param_groups, self.plan)
+        for group in optimizer.param_groups if self.plan.options else ():
+            group.update(self.plan.options.get(group.get("name", ""), ()))
 
     def _catch_up(self, optimizer: Optimizer) -> None:
         """Between a build or a load and the next step, other code wraps the model and restores its schedulers."""
@@ -207,7 +216,7 @@ class Driver:
         self.write_groups(optimizer)
 
     def write_groups(self, optimizer: Optimizer) -> None:
-        """The groups hold all that a resume needs, and the learning rates of the coming step."""
+        """The groups hold all that a resume needs, and the options of the coming step."""
         timeline, counts_steps = self.setup.timeline, self.counts_steps
         keys = control_keys({key: control.state for key, control in self.controls.items() if control.state})
         keys |= stage_keys(self.progress) if timeline.stages else {}
@@ -217,8 +226,7 @@ class Driver:
                 group.update(KEYS_IN_LIVE_GROUPS | keys)
                 if counts_steps:
                     group["run_schedule"] = self.setup.schedules_in_words.get(group.get("name", ""), "")
-        if timeline.is_scheduled:
-            self._written_rates = write_rates(optimizer.param_groups, self.plan)
+        self._write_plan(optimizer)
 
     # Flags.
 

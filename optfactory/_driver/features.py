@@ -12,7 +12,12 @@ from optfactory._setup import Setup
 def needs_of(setup: Setup) -> dict[str, frozenset[Capability]]:
     """By config key, for those that the optimizer itself applies."""
     timeline = setup.timeline
-    used = {"stages": timeline.stages, "rows": timeline.rows, "schedule": timeline.is_scheduled}
+    used = {
+        "stages": timeline.stages,
+        "rows": timeline.rows,
+        "schedule": timeline.is_scheduled,
+        "a curve for an argument": timeline.curves,
+    }
     return {key: NEEDS[key] for key in used if used[key]} | {
         key: control_class(key).needs for key in setup.controls
     }

@@ -17,7 +17,9 @@ from optfactory._driver.driver import Driver
 from optfactory._runtime.pipeline import Pipeline
 from optfactory._runtime.runtime import Runtime
 from optfactory._setup import Setup
+from optfactory._spec.curves import Curve, Phase
 from optfactory._spec.durations import Duration, RunLength
+from optfactory._spec.schedule_functions import ScheduleFunction
 from optfactory._spec.schedules import Schedule
 from optfactory._timeline.progress import Progress
 from optfactory._timeline.timeline import Stage, Timeline
@@ -44,7 +46,7 @@ def record_of(driver: Driver) -> Record:
         "changed_flags": setup.changed_flags,
         "pipeline": setup.pipeline and (setup.pipeline.groups, setup.pipeline.names),
         "holds_norm_statistics": setup.holds_norm_statistics,
-        "length": (setup.length.total_steps, setup.length.steps_per_epoch),
+        "length": tuple(setup.length),
         "trainer": (
             runtime.read_length is not None,
             runtime.takes_over,
@@ -85,7 +87,7 @@ def driver_from(record: Record) -> Driver:
     for key, (state, stats) in record["control_states"].items():
         driver.controls[key].state, driver.controls[key].stats = state, stats
     driver.auditor.warned_of.update(record["warned_of"])
-    driver.last_load = SavedProgress({}, {}, {}) if record["was_loaded"] else None
+    driver.last_load = SavedProgress() if record["was_loaded"] else None
     return driver
 
 
@@ -104,7 +106,10 @@ def _plain_timeline(timeline: Timeline) -> Record:
         "rows": timeline.rows,
         "schedule": _plain(timeline.schedule),
         "group_schedules": {name: _plain(schedule) for name, schedule in timeline.group_schedules.items()},
-        "length": (_plain(timeline.total_steps), timeline.steps_per_epoch),
+        "length": (_plain(timeline.total_steps), *timeline.sizes[1:]),
+        "curves": {
+            name: {key: _plain(value) for key, value in own.items()} for name, own in timeline.curves.items()
+        },
     }
 
 
@@ -115,7 +120,9 @@ def _timeline(record: Record) -> Timeline:
         record["rows"],
         _value(record["schedule"]),
         {name: _value(schedule) for name, schedule in record["group_schedules"].items()},
-        *map(_value, record["length"]),
+        _value(record["length"][0]),
+        RunLength(None, *record["length"][1:]),
+        {name: {key: _value(v) for key, v in own.items()} for name, own in record.get("curves", {}).items()},
     )
 
 
@@ -125,6 +132,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Schedule):
         fields = value.name, value.warmup, value.floor, value.decay, value.milestones, value.gamma
         return {"schedule": _plain(fields)}
+    if isinstance(value, Curve):
+        return {"curve": [_plain((p.name, p.start, p.end, p.steps, p.power)) for p in value.phases]}
+    if isinstance(value, ScheduleFunction):
+        return {"function": value.name}
     return tuple(map(_plain, value)) if isinstance(value, tuple) else value
 
 
@@ -134,6 +145,10 @@ def _value(plain: Any) -> Any:
             return Duration(*fields)
         case {"schedule": fields}:
             return Schedule(*_value(fields))
+        case {"curve": phases}:
+            return Curve(tuple(Phase(*_value(fields)) for fields in phases))
+        case {"function": path}:
+            return ScheduleFunction(path)
     return tuple(map(_value, plain)) if isinstance(plain, tuple) else plain
 
 

@@ -16,11 +16,13 @@ from optfactory._explain import report
 from optfactory._explain.drawing import Section, as_html, as_text, for_terminal
 from optfactory._explain.facts import Facts, Reason
 from optfactory._explain.memory import Memory
-from optfactory._explain.rates import controls_in_steps, plot_rates
-from optfactory._plan.decisions import Decisions
+from optfactory._explain.plotting import plot
+from optfactory._explain.rates import controls_in_steps
+from optfactory._plan.decisions import Decisions, GroupDecision
 from optfactory._problems import did_you_mean, nearest, printable
-from optfactory._spec.durations import in_steps
-from optfactory._spec.schedules import Schedule
+from optfactory._spec.argument_curves import map_curves
+from optfactory._spec.durations import RunLength, in_steps
+from optfactory._spec.schedules import AnySchedule
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class PlannedGroup:
     param_names: tuple[str, ...]
     schedule: Mapping[str, Any] | None = None
     """Its rule's own, with durations in steps."""
+    curves: Mapping[str, Any] | None = None
+    """The arguments that follow a curve, with durations in steps. `options` has their first values."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,7 @@ class Plan:
                 MappingProxyType(copy.deepcopy(g.options)),
                 self._names(g.members),
                 self._settings(g.rule.schedule if g.rule else None),
+                self._curves(g),
             )
             for g in self._facts.decisions.groups
         )
@@ -104,7 +109,7 @@ class Plan:
         """Those of the block's keys for the run's length, schedule, clipping and monitoring that are set, in steps."""
         decisions = self._facts.decisions
         recipe = decisions.length._asdict() | {"schedule": self._settings(decisions.spec.schedule)}
-        return MappingProxyType(_set_only(recipe) | controls_in_steps(decisions))
+        return MappingProxyType(_set_only(recipe) | _read_only(controls_in_steps(decisions)))
 
     @cached_property
     def warnings(self) -> tuple[str, ...]:
@@ -143,7 +148,7 @@ class Plan:
                     **facts.total(decided.members)._asdict(),
                     "state_bytes": facts.state_bytes(decided),
                     "param_names": list(group.param_names),
-                    **_jsonable(_set_only({"schedule": group.schedule})),
+                    **_jsonable(_set_only({"schedule": group.schedule, "curves": group.curves})),
                 }
                 for group, decided in zip(self.groups, decisions.groups, strict=True)
             ],
@@ -195,6 +200,7 @@ class Plan:
                     MappingProxyType(options),
                     tuple(g["param_names"]),
                     _read_only(g.get("schedule")),
+                    _read_only(g.get("curves")),
                 )
                 for g, options in zip(whole["groups"], state["options"], strict=True)
             ),
@@ -231,8 +237,8 @@ class Plan:
     def _memory(self, ranks: int) -> Memory:
         return Memory(self._facts.decisions, ranks)
 
-    def _plot_rates(self, axes: Any) -> None:
-        plot_rates(self._facts.decisions, axes)
+    def _plot(self, figure: Any) -> None:
+        plot(self._facts.decisions, figure)
 
     @cached_property
     def _rows(self) -> Any:
@@ -241,8 +247,13 @@ class Plan:
     def _outcome(self) -> tuple[Any, ...]:
         return self.groups, self.trainable, self.stages, self.recipe, self._rows
 
-    def _settings(self, schedule: Schedule | None) -> Mapping[str, Any] | None:
-        return MappingProxyType(schedule.settings(self._facts.decisions.length)) if schedule else None
+    def _settings(self, schedule: AnySchedule | None) -> Any:
+        return _read_only(schedule.settings(self._facts.decisions.length)) if schedule else None
+
+    def _curves(self, group: GroupDecision) -> Any:
+        return _read_only(
+            {key: map_curves(value, self._settings) for key, value in group.curves.items()} or None
+        )
 
     def _names(self, members: Iterable[int]) -> tuple[str, ...]:
         return tuple(self._facts.params[at].name for at in sorted(members))
@@ -264,14 +275,14 @@ class Plan:
 
 def _set_only(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Without the optional keys that are unset, so that a config which does not use one never shows it."""
-    unset = dict.fromkeys(("total_steps", "steps_per_epoch", "schedule", "unfreeze_every")) | {"lr_scale": 1}
+    unset = dict.fromkeys((*RunLength._fields, "schedule", "curves", "unfreeze_every")) | {"lr_scale": 1}
     return {key: value for key, value in fields.items() if key not in unset or value != unset[key]}
 
 
 def _read_only(value: Any) -> Any:
     if isinstance(value, dict):
         return MappingProxyType({key: _read_only(item) for key, item in value.items()})
-    return tuple(value) if isinstance(value, list) else value
+    return tuple(map(_read_only, value)) if isinstance(value, list) else value
 
 
 def _jsonable(value: Any) -> Any:

@@ -10,7 +10,7 @@ from optfactory._explain.plan import Plan
 
 FORMAT = "optfactory plan snapshot"
 VERSION = 1
-_UNSET = {"schedule": None, "lr_scale": 1.0, "unfreeze_every": None}
+_UNSET = {"schedule": None, "curves": None, "lr_scale": 1.0, "unfreeze_every": None}
 """Keys of groups and stages that a snapshot holds only where they are set."""
 
 
@@ -20,7 +20,11 @@ def of(plan: Plan) -> dict[str, Any]:
         "format": FORMAT,
         "version": VERSION,
         "groups": [
-            {key: g[key] for key in ("name", "optimizer", "options", "param_names", "schedule") if key in g}
+            {
+                key: g[key]
+                for key in ("name", "optimizer", "options", "param_names", "schedule", "curves")
+                if key in g
+            }
             for g in whole["groups"]
         ],
         "frozen": whole["frozen"],

@@ -8,6 +8,7 @@ from typing import Any
 
 from optfactory._model.info import Inventory
 from optfactory._problems import Place
+from optfactory._spec.argument_curves import map_curves
 from optfactory._spec.durations import RunLength
 from optfactory._spec.spec import Rule, Settings, Spec, StageSpec
 from optfactory._timeline.timeline import Timeline
@@ -29,6 +30,19 @@ class GroupDecision:
     def options(self) -> dict[str, Any]:
         """Every argument of its optimizer, as it takes effect here."""
         return self.settings.options | dict(self.scaled)
+
+    @property
+    def curves(self) -> dict[str, Any]:
+        """The arguments that follow a curve, with the scale folded in as it is into `options`."""
+        return {
+            key: map_curves(value, lambda curve: curve.scaled(self.scale)) if key in self.scaled else value
+            for key, value in self.settings.curves.items()
+        }
+
+    @property
+    def highest_decay(self) -> Any:
+        decay = self.curves.get("weight_decay", self.options.get("weight_decay"))
+        return map_curves(decay, lambda curve: curve.extremes[1])
 
     @property
     def overrides(self) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def check_decay(spec: Spec, groups: Sequence[GroupDecision], trained: Set[int], 
     top_lr = spec.settings.options.get("lr") if spec.settings else None
     warned = set()
     for group in groups:
-        settings, decay = group.settings, group.options.get("weight_decay")
+        settings, decay = group.settings, group.highest_decay
         if settings.decay != "decoupled" or not decay or trained.isdisjoint(group.members):
             continue
         rate = settings.options["lr"]

@@ -73,7 +73,7 @@ def _conflict(first: Rule, second: Rule) -> bool:
     if first.allow_overlap or second.allow_overlap or not first.settings or not second.settings:
         return False
     effects = [
-        (s.algorithm.name, s.options, r.lr_scale, r.schedule)
+        (s.algorithm.name, s.options, s.curves, r.lr_scale, r.schedule)
         for r, s in ((first, first.settings), (second, second.settings))
     ]
     return effects[0] != effects[1]

@@ -29,7 +29,7 @@ def check_rates(groups: Sequence[GroupDecision], problems: Problems) -> None:
 def check_no_decay_rules(groups: Sequence[GroupDecision], trained: Set[int], problems: Problems) -> None:
     """The role `no_decay`, like a group of that name, only selects. It sets nothing."""
     for group in groups:
-        decay = group.settings.options.get("weight_decay")
+        decay = group.highest_decay
         if (
             not group.rule
             or not decay

@@ -10,6 +10,7 @@ from optfactory._model.info import Inventory
 from optfactory._plan.decisions import GroupDecision, StageDecision
 from optfactory._plan.rows import every_row, row_runs
 from optfactory._problems import Problems
+from optfactory._spec.durations import RunLength
 from optfactory._spec.spec import Spec
 from optfactory._timeline.timeline import Names, RowRun, Stage, Timeline
 
@@ -56,7 +57,8 @@ def decide_timeline(
         schedule=spec.schedule,
         group_schedules={g.name: g.rule.schedule for g in groups if g.rule and g.rule.schedule},
         total_steps=spec.total_steps,
-        steps_per_epoch=spec.steps_per_epoch,
+        sizes=RunLength(None, spec.steps_per_epoch, spec.tokens_per_step, spec.samples_per_step),
+        curves={group.name: group.curves for group in groups if group.settings.curves},
     )
     if timeline.is_scheduled or any(stage.lr_scale != 1 for stage in spec.stages):
         for group in groups:

@@ -23,6 +23,8 @@ class Capability(Enum):
     ONE_CALL_A_STEP = auto()
     """`step()` is called once for each training step, with all the groups."""
     NO_OTHER_CLIPPING = auto()
+    UNCLIPPED_GRADIENTS = auto()
+    """No one has clipped the gradients by the time of `step()`."""
     NO_OTHER_SCHEDULE = auto()
     GPU = auto()
 
@@ -38,6 +40,7 @@ NEEDS: Mapping[str, frozenset[Capability]] = {
     "stages": frozenset({Capability.LIVE_FLAGS}),
     "rows": frozenset({Capability.SHAPES, Capability.LIVE_FLAGS}),
     "schedule": frozenset({Capability.ONE_CALL_A_STEP, Capability.NO_OTHER_SCHEDULE}),
+    "a curve for an argument": frozenset({Capability.ONE_CALL_A_STEP}),
     "capturable": frozenset({Capability.GPU}),
     "an algorithm that is not elementwise": frozenset({Capability.WHOLE_TENSORS}),
     "an algorithm for matrices": frozenset({Capability.SHAPES}),

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from optfactory._problems import ConfigError, Place
 from optfactory._source.nodes import Node
-from optfactory._spec.values import ValueType
+from optfactory._spec.values import ANYTHING, ValueType
 
 Options = Mapping[str, Any]
 Decay = Literal["decoupled", "scaled", "gradient"]
@@ -35,6 +35,10 @@ class Argument:
     required: bool = False
     is_listed: bool = True
     """False for one that stays out of a group's options unless the config sets it."""
+    numbers: int = 0
+    """1 for a number, a tuple's length for a tuple of them, and otherwise 0."""
+    number: ValueType[Any] = ANYTHING
+    """The type of each of those."""
 
     @property
     def takes_none(self) -> bool:

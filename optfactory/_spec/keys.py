@@ -9,7 +9,7 @@ from optfactory._source.layering import KnownKeys
 from optfactory._source.nodes import Node
 from optfactory._spec import values
 from optfactory._spec.algorithm import Catalog
-from optfactory._spec.durations import Duration, duration
+from optfactory._spec.durations import SIZE_KEYS, Duration, count_of, duration
 from optfactory._spec.scales import BLOCK_PATTERN, LAYER_DECAY, LR_SCALE
 from optfactory._spec.schedules import SCHEDULE
 from optfactory._spec.selectors import MODULE_SELECTORS, SELECTOR_KEYS, SELECTORS, regex_text
@@ -50,8 +50,10 @@ def _read_stage_scale(node: Node) -> float:
 
 def _read_total_steps(node: Node) -> Duration:
     total = duration(1).read(node)
-    if total.unit not in ("steps", "epochs"):
-        raise node.place.error("the run cannot be a share of itself.", "Give steps or epochs.")
+    if total.unit not in ("steps", *SIZE_KEYS):
+        raise node.place.error(
+            "the run cannot be a share of itself.", "Give steps, epochs, tokens or samples."
+        )
     return total
 
 
@@ -60,6 +62,21 @@ def _read_nonfinite(node: Node) -> str | None:
     return None if policy == "ignore" else policy
 
 
+def _read_sigma(node: Node) -> float:
+    if not (sigma := values.number(0).read(node)):
+        raise node.place.error("0 would skip every step above the mean.", "Write 6, or null to skip none.")
+    return float(sigma)
+
+
+def _read_spikes(node: Node) -> dict[str, float]:
+    given = _SPIKES.read(node) if isinstance(node.read(), dict) else {"sigma": _SIGMA.read(node)}
+    return {"sigma": 6.0, "window": 128} | given
+
+
+_SIGMA = ValueType(_read_sigma, values.number(0).schema)
+_SPIKES = values.record(
+    {"sigma": _SIGMA, "window": values.number(4, 10_000, whole=True)}, "{sigma: 6, window: 128}"
+)
 _NONFINITE = values.choice(["ignore", "error", "skip"])
 _POLICY = values.choice(["error", "warn", "ignore"])
 
@@ -77,6 +94,9 @@ CONTROL_KEYS: dict[str, ValueType[Any]] = {
     "on_nonfinite": ValueType(_read_nonfinite, _NONFINITE.schema).described(
         "When a gradient is NaN or infinite. Default: ignore."
     ),
+    "skip_spikes": values.optional(
+        ValueType(_read_spikes, {"anyOf": [_SIGMA.schema, _SPIKES.schema]})
+    ).described("Skip a step whose gradients' norm is so many standard deviations above the recent mean."),
     "monitor_every": values.optional(duration(1)).described("How often step_stats is measured."),
 }
 """A value other than None switches on the control in `_controls/KEY.py`. Controls run in this order."""
@@ -85,7 +105,9 @@ RECIPE_KEYS: dict[str, ValueType[Any]] = {
     "total_steps": values.optional(ValueType(_read_total_steps, duration(1).schema)).described(
         "The length of the run, for schedules and shares."
     ),
-    "steps_per_epoch": values.optional(values.number(1, whole=True)).described("For durations in epochs."),
+    "steps_per_epoch": values.optional(count_of(1)).described("For durations in epochs."),
+    "tokens_per_step": values.optional(count_of(1)).described("Over all ranks, for durations in tokens."),
+    "samples_per_step": values.optional(count_of(1)).described("Over all ranks, for durations in samples."),
     "schedule": SCHEDULE.described("Multiplies each group's rate over the run."),
     **CONTROL_KEYS,
 }

@@ -7,7 +7,8 @@ from typing import Any
 
 from optfactory._source.locating import BLOCK_PATHS
 from optfactory._spec import values
-from optfactory._spec.algorithm import Algorithm
+from optfactory._spec.algorithm import Algorithm, Argument
+from optfactory._spec.curves import CURVE_SCHEMA
 from optfactory._spec.keys import BLOCK_KEYS, RULE_KEYS, STAGE_KEYS
 from optfactory._spec.scales import PART_SCHEMA
 from optfactory._spec.selectors import SELECTOR_KEYS, SELECTORS_SCHEMA
@@ -52,6 +53,7 @@ def make_schema(algorithms: Sequence[Algorithm], other_names: Iterable[str]) -> 
             "stage": values.object_schema(STAGE_KEYS),
             "selectors": SELECTORS_SCHEMA,
             "part": PART_SCHEMA,
+            "curve": CURVE_SCHEMA,
             "interpolation": {"type": "string", "pattern": r"\$\{|^\?\?\?$"},
             **{f"arguments.{algorithm.name}": _argument_types(algorithm) for algorithm in algorithms},
         },
@@ -59,8 +61,19 @@ def make_schema(algorithms: Sequence[Algorithm], other_names: Iterable[str]) -> 
 
 
 def _argument_types(algorithm: Algorithm) -> Schema:
-    properties = {key: argument.type.schema for key, argument in algorithm.arguments.items()}
-    return {"properties": properties}
+    return {
+        "properties": {key: _argument_type(key, argument) for key, argument in algorithm.arguments.items()}
+    }
+
+
+def _argument_type(key: str, argument: Argument) -> Schema:
+    if key == "lr" or not argument.numbers:
+        return argument.type.schema
+    curve: Schema = {"$ref": "#/$defs/curve"}
+    if argument.numbers > 1:
+        items = {"anyOf": [argument.number.schema, curve]}
+        curve = {"type": "array", "items": items, "minItems": argument.numbers, "maxItems": argument.numbers}
+    return {"anyOf": [argument.type.schema, curve]}
 
 
 def _arguments(algorithm: Algorithm, keys: Mapping[str, ValueType[Any]], has_rules: bool) -> Schema:

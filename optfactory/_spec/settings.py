@@ -11,6 +11,7 @@ from optfactory._problems import ConfigError, Place, Problems, did_you_mean, quo
 from optfactory._source.nodes import Node
 from optfactory._spec import values
 from optfactory._spec.algorithm import Algorithm, Options
+from optfactory._spec.argument_curves import at_the_extremes, at_the_start, curves_in, read_argument
 from optfactory._spec.keys import BLOCK_KEYS, EXTRA, RULE_KEYS, YIELDING_KEYS
 from optfactory._spec.spec import EXTRA_PREFIX, Given, Rule, Settings
 
@@ -38,6 +39,7 @@ _OTHER_NAMES = {
         "Write clip_grad_norm.",
     ),
     **dict.fromkeys(("max_steps", "max_duration", "num_training_steps"), "Write total_steps."),
+    **dict.fromkeys(("global_batch_size", "global_train_batch_size"), "Write samples_per_step."),
 }
 _DECAY_MEANS = {
     "decoupled": "a share of the weight, whatever lr is",
@@ -100,7 +102,7 @@ def read_merged_settings(
     if extra:
         entries["extra"] = Node(extra, place)
     settings = read_rule_settings(algorithm, entries, place, top, problems)
-    if settings and "weight_decay" in givers and settings.given.get("weight_decay"):
+    if settings and "weight_decay" in entries and givers["weight_decay"].gives["weight_decay"].value:
         _check_meaning_of_decay(givers["weight_decay"], settings, top, example, problems)
     return settings if len(problems.errors) == known else None
 
@@ -132,7 +134,7 @@ def read_rule_settings(
                 problems.error(
                     places[key], f"{key} holds for the whole of {algorithm.name}.", "Set it at the top."
                 )
-        inherited = dict(top.given)
+        inherited = {**top.given, **top.curves}
     else:
         inherited = _inherited(algorithm, given, entries, place, top) | _direction(
             algorithm, entries, place, top
@@ -161,18 +163,23 @@ def _inherited(
     algorithm: Algorithm, given: Mapping[str, Any], entries: Mapping[str, Node], place: Place, top: Settings
 ) -> dict[str, Any]:
     """What a rule with another algorithm takes from the top: the rate, and decay if it means the same."""
-    inherited = {key: top.options.get(key) for key in ("lr", "weight_decay") if key in algorithm.arguments}
+    inherited = {
+        key: top.curves.get(key, top.options.get(key))
+        for key in ("lr", "weight_decay")
+        if key in algorithm.arguments
+    }
     inherited = {key: value for key, value in inherited.items() if value is not None}
     if "weight_decay" not in inherited or _is_given("weight_decay", entries):
         return inherited
-    meaning = algorithm.traits(inherited | dict(given), {}).decay
+    meaning = algorithm.traits(at_the_start(inherited | dict(given)), {}).decay
     if meaning is not None and meaning == top.decay:
         return inherited
     if "weight_decay" not in top.given:
         del inherited["weight_decay"]
     elif inherited["weight_decay"] != 0:
+        decay = "curve" if "weight_decay" in top.curves else f"{inherited['weight_decay']:g}"
         raise place.error(
-            f"{algorithm.name} cannot inherit weight_decay {inherited['weight_decay']:g}: in {top.algorithm.name} "
+            f"{algorithm.name} cannot inherit weight_decay {decay}: in {top.algorithm.name} "
             f"it is {_DECAY_MEANS[top.decay]}; in {algorithm.name} it is {_DECAY_MEANS[meaning]}.",
             "Give this rule a weight_decay of its own.",
         )
@@ -196,7 +203,7 @@ def _read_arguments(
             continue
         with problems.collecting():
             if key in algorithm.arguments:
-                given[key] = algorithm.arguments[key].type.read(node)
+                given[key] = read_argument(key, algorithm.arguments[key], node)
             elif key in algorithm.ignores:
                 problems.warn(node.place, f"{key} has no effect on {algorithm.name}.", "It can be removed.")
             elif (misplaced := _misplaced(key, node)) and not (
@@ -244,6 +251,8 @@ def _tried(
     settings: Settings, entries: Mapping[str, Node], place: Place, problems: Problems
 ) -> Settings | None:
     """`settings` with their group keys, if the optimizer's constructor accepts them. torch checks no group."""
+    curves = {key: value for key, value in settings.given.items() if curves_in(value)}
+    settings = replace(settings, given=at_the_start(settings.given), curves=curves)
     algorithm, given, extra = settings.algorithm, settings.given, settings.extra
     missing = [key for key, argument in algorithm.arguments.items() if argument.required and key not in given]
     for key in missing:
@@ -252,7 +261,7 @@ def _tried(
     if missing:
         return None
     try:
-        return replace(settings, group_keys=algorithm.trial(given, extra, 2))
+        settings = replace(settings, group_keys=algorithm.trial(given, extra, 2))
     except ValueError as error:
         own = [key for key in given if key in entries]
         culprit = next(
@@ -263,3 +272,23 @@ def _tried(
             settings.places[culprit] if culprit else place, f"{algorithm.name} refuses this: {error}"
         )
         return None
+    _check_curves(settings, problems)
+    return settings
+
+
+def _check_curves(settings: Settings, problems: Problems) -> None:
+    algorithm = settings.algorithm
+    for key, written in settings.curves.items():
+        if key not in settings.group_keys:
+            problems.error(
+                settings.places[key], f"{algorithm.name} reads {key} only once, so it cannot follow a curve."
+            )
+            continue
+        for value in at_the_extremes(written):
+            try:
+                algorithm.trial({**settings.given, key: value}, settings.extra, 2)
+            except ValueError as error:
+                problems.error(
+                    settings.places[key],
+                    f"its curve reaches {value}, which {algorithm.name} refuses: {error}",
+                )

@@ -11,7 +11,7 @@ from optfactory._source.nodes import Node
 from optfactory._spec.algorithm import Algorithm, Decay, Traits
 from optfactory._spec.durations import Duration
 from optfactory._spec.scales import BlockPattern, LayerDecay
-from optfactory._spec.schedules import Schedule
+from optfactory._spec.schedules import AnySchedule
 from optfactory._spec.selectors import Selector
 
 
@@ -28,6 +28,8 @@ class Settings:
     """The arguments that a group carries. The others go to the constructor alone."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Keys that a group carries and the constructor does not get."""
+    curves: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments that follow a curve, or are a tuple with one. `given` has their first values."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -70,7 +72,7 @@ class Rule:
     lr_scale: float = 1.0
     allow_empty: bool = False
     allow_overlap: bool = False
-    schedule: Schedule | None = None
+    schedule: AnySchedule | None = None
     gives: Mapping[str, Given] = field(default_factory=dict)
     """What it sets itself: arguments, `lr_scale`, `schedule`, `optimizer`, and each key under `extra`."""
     algorithm: Algorithm | None = None
@@ -94,7 +96,7 @@ class StageSpec:
     steps: Duration | None = None
     warmup_steps: Duration | None = None
     lr_scale: float = 1.0
-    schedule: Schedule | None = None
+    schedule: AnySchedule | None = None
     unfreeze_every: Duration | None = None
 
 
@@ -117,7 +119,9 @@ class Spec:
     scope: tuple[Selector, ...] = ()
     total_steps: Duration | None = None
     steps_per_epoch: int | None = None
-    schedule: Schedule | None = None
+    tokens_per_step: int | None = None
+    samples_per_step: int | None = None
+    schedule: AnySchedule | None = None
     controls: Mapping[str, Any] = field(default_factory=dict)
     """The value of each of `CONTROL_KEYS` that is switched on."""
 

@@ -64,8 +64,11 @@ def number(
         if isinstance(value, str):
             value = _quotient(node, value) if value.count("/") == 1 else read_scalar(value.strip())
         if isinstance(value, bool) or not isinstance(value, int | float):
-            has_comma = isinstance(value, str) and re.fullmatch(r"[-+]?[0-9]+,[0-9eE+-]+", value)
-            raise expected(node, what, "Write a decimal point, and no comma." if has_comma else "")
+            raise expected(node, what, _comma_hint(str(value), whole))
+        if whole and re.fullmatch(r"[1-9][0-9]{0,2}\.000", (node.text or "").strip()):
+            raise expected(
+                node, what, f"Write {value:g}, or {value:g}_000 if that point separates thousands."
+            )
         if not low <= value <= high or (whole and value % 1 != 0):
             raise expected(node, what)
         return int(value) if whole else float(value)
@@ -74,6 +77,15 @@ def number(
     return ValueType(
         read, value_schema({"type": "integer" if whole else "number", **bounds}, _NUMBER_AS_TEXT)
     )
+
+
+def _comma_hint(text: str, whole: bool) -> str:
+    is_grouped = re.fullmatch(r"[1-9][0-9]{0,2}(,[0-9]{3})+", text)
+    if is_grouped and (whole or text.count(",") > 1):
+        return f"Write {text.replace(',', '_')}, with no comma."
+    if is_grouped:
+        return f"Write {text.replace(',', '_')} or {text.replace(',', '.')}, with no comma."
+    return "Write a decimal point, and no comma." if re.fullmatch(r"[-+]?[0-9]+,[0-9eE+-]+", text) else ""
 
 
 def _quotient(node: Node, text: str) -> float | str:
@@ -194,6 +206,8 @@ def unknown_key(key: str, node: Node, known: Iterable[str], what: str = "a known
     known = list(known)
     if re.match(r"\w+(:|\s*=)", key):
         hint = "Write 'key: value', with a space after the colon."
+    elif node.value is None and re.fullmatch(r"[0-9]{3}[A-Za-z]*", key):
+        hint = "A comma ends a value inside braces. Write thousands as 1_000, and a fraction with a decimal point."
     elif node.value is None and re.fullmatch(r"[0-9.eE+-]+", key):
         hint = "A comma ends a value inside braces: write a decimal point, or put the whole value in quotes."
     else:

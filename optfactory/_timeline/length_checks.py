@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from optfactory._problems import Problems
+from optfactory._spec.argument_curves import curves_in
+from optfactory._spec.curves import Curve
 from optfactory._spec.durations import Duration, RunLength, how_to_give, in_steps
-from optfactory._spec.schedules import Schedule
+from optfactory._spec.schedules import AnySchedule
 from optfactory._timeline.progress import Progress
 from optfactory._timeline.timeline import Stage, Timeline
 
@@ -19,13 +21,15 @@ def checked_length(
     timeline: Timeline, controls: Mapping[str, Any], read_length: LengthReader | None, problems: Problems
 ) -> RunLength:
     """The config's own length wins over the trainer's. Without `read_length`, it comes later and nothing is checked."""
-    durations = _durations(timeline, controls)
-    is_stated = timeline.total_steps or timeline.steps_per_epoch
-    is_needed = is_stated or timeline.is_scheduled or any(duration.unit != "steps" for duration in durations)
+    durations, curves = durations_of(timeline, controls), _argument_curves(timeline)
+    is_stated = timeline.total_steps or any(timeline.sizes)
+    is_needed = (
+        is_stated or timeline.is_scheduled or curves or any(each.unit != "steps" for each in durations)
+    )
     trainers = read_length() if read_length and is_needed else RunLength()
-    per_epoch = timeline.steps_per_epoch or trainers.steps_per_epoch
-    stated = in_steps(timeline.total_steps, RunLength(None, per_epoch))
-    length = RunLength(stated or trainers.total_steps, per_epoch)
+    sizes = RunLength(*(own or theirs for own, theirs in zip(timeline.sizes, trainers, strict=True)))
+    stated = in_steps(timeline.total_steps, sizes)
+    length = sizes._replace(total_steps=stated or trainers.total_steps)
     if read_length is None:
         return length
     if timeline.total_steps and stated and trainers.total_steps not in (None, stated):
@@ -34,15 +38,19 @@ def checked_length(
     for duration in durations:
         with problems.collecting():
             duration.check(length)
-    for schedule in filter(None, (timeline.schedule, *timeline.group_schedules.values())):
+    for schedule in filter(None, (timeline.schedule, *timeline.group_schedules.values(), *curves)):
         _check_schedule(schedule, length.total_steps, "the run", length, problems)
     _check_stages(timeline, length, problems)
     return length
 
 
-def _durations(timeline: Timeline, controls: Mapping[str, Any]) -> list[Duration]:
+def _argument_curves(timeline: Timeline) -> list[Curve]:
+    return [curve for own in timeline.curves.values() for value in own.values() for curve in curves_in(value)]
+
+
+def durations_of(timeline: Timeline, controls: Mapping[str, Any]) -> list[Duration]:
     found = [timeline.total_steps, *controls.values()]
-    schedules = [timeline.schedule, *timeline.group_schedules.values()]
+    schedules = [timeline.schedule, *timeline.group_schedules.values(), *_argument_curves(timeline)]
     for stage in timeline.stages.values():
         found += [stage.steps, stage.warmup_steps, stage.unfreeze_every]
         schedules.append(stage.schedule)
@@ -51,7 +59,7 @@ def _durations(timeline: Timeline, controls: Mapping[str, Any]) -> list[Duration
 
 
 def _check_schedule(
-    schedule: Schedule, span: int | None, spans: str, length: RunLength, problems: Problems
+    schedule: AnySchedule, span: int | None, spans: str, length: RunLength, problems: Problems
 ) -> None:
     """`span` is the number of steps in what it `spans`: the run, or a stage."""
     if span is None:
@@ -59,22 +67,7 @@ def _check_schedule(
         if schedule.needs_span and length.total_steps is None and not is_explained:
             cause = f"{schedule.name} needs total_steps, to know where it ends."
             problems.error(schedule.place, cause, how_to_give("total_steps"))
-        return
-    taken = 0
-    for key, duration in (("warmup", schedule.warmup), ("decay", schedule.decay)):
-        if duration and (steps := in_steps(duration, length)):
-            taken += steps
-            if steps > span:
-                cause = f"{key} takes {steps:,} steps, and {spans} has only {span:,}."
-                problems.error(duration.place, cause, "Shorten it, or give a share such as 5%.")
-    if taken > span:
-        problems.warn(
-            schedule.place, "the decay starts before the warm-up ends, so the rate drops at that point."
-        )
-    if max(schedule.milestones_in_steps(length), default=0) >= span:
-        problems.warn(
-            schedule.place.child("milestones"), f"{spans} ends at step {span:,}, before the last milestone."
-        )
+    schedule.check(span, spans, length, problems)
 
 
 def _check_stages(timeline: Timeline, length: RunLength, problems: Problems) -> None:

@@ -1,4 +1,4 @@
-"""The timeline: the only source of learning rates, scales and `requires_grad` flags over a run."""
+"""The timeline: the only source of learning rates, curves' values, scales and `requires_grad` flags over a run."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optfactory._problems import Place
+from optfactory._spec.argument_curves import labelled, map_curves
+from optfactory._spec.curves import Curve
 from optfactory._spec.durations import Duration, RunLength, in_steps
-from optfactory._spec.schedules import Schedule
+from optfactory._spec.schedules import AnySchedule
 from optfactory._timeline.progress import Progress
 
 Names = frozenset[str]
@@ -23,7 +25,7 @@ class Stage(NamedTuple):
     steps: Duration | None = None
     warmup_steps: Duration | None = None
     lr_scale: float = 1.0
-    schedule: Schedule | None = None
+    schedule: AnySchedule | None = None
     unfreeze_every: Duration | None = None
     turns: tuple[Names, ...] = ()
     """With `unfreeze_every`: its layers from the last to the first, and then what feeds them."""
@@ -44,6 +46,8 @@ class StepPlan(NamedTuple):
     group_factors: Mapping[str, float]
     scale: float
     warming_up: Sequence[tuple[Names, float]]
+    options: Mapping[str, Mapping[str, Any]]
+    """By the group's name: the values of its arguments that follow a curve."""
 
     def lr_factor(self, group: str) -> float:
         return self.group_factors.get(group, self.default_factor)
@@ -68,11 +72,14 @@ class Timeline:
     never_trained: Names = frozenset()
     rows: Mapping[str, Mapping[str, tuple[RowRun, ...]]] = field(default_factory=dict)
     """By the stage's name, or "" without stages: the parameters whose rows are not all treated alike."""
-    schedule: Schedule | None = None
-    group_schedules: Mapping[str, Schedule] = field(default_factory=dict)
+    schedule: AnySchedule | None = None
+    group_schedules: Mapping[str, AnySchedule] = field(default_factory=dict)
     """By the group's name, for groups whose rule has one."""
     total_steps: Duration | None = None
-    steps_per_epoch: int | None = None
+    sizes: RunLength = RunLength()  # noqa: RUF009  # It is immutable.
+    """What the config says of the size of a step."""
+    curves: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By the group's name: its arguments that follow a curve."""
 
     def at(self, progress: Progress, length: RunLength) -> StepPlan:
         """The plan for the step that follows `progress`."""
@@ -81,9 +88,9 @@ class Timeline:
         factors = {
             name: own.factor(progress.steps, total, length) for name, own in self.group_schedules.items()
         }
-        rows = self.rows.get(progress.stage, {})
+        rows, options = self.rows.get(progress.stage, {}), self._options(progress.steps, length)
         if stage is None:
-            return StepPlan(frozenset(), rows, factor, factors, 1.0, ())
+            return StepPlan(frozenset(), rows, factor, factors, 1.0, (), options)
         if stage.schedule:
             rest_of_run = total and total - (progress.steps - progress.stage_step)
             factor = stage.schedule.factor(
@@ -96,9 +103,18 @@ class Timeline:
         ages = ((wave, progress.stage_step - at * (every or 0) + 1) for at, wave in enumerate(waves[:joined]))
         warming_up = [(wave, age / warmup) for wave, age in ages if age < warmup]
         if not self.is_scheduled:
-            return StepPlan(frozen, rows, 1.0, {}, stage.lr_scale, warming_up)
+            return StepPlan(frozen, rows, 1.0, {}, stage.lr_scale, warming_up, options)
         factors = {name: stage.lr_scale * own for name, own in factors.items()}
-        return StepPlan(frozen, rows, stage.lr_scale * factor, factors, 1.0, warming_up)
+        return StepPlan(frozen, rows, stage.lr_scale * factor, factors, 1.0, warming_up, options)
+
+    def _options(self, steps: int, length: RunLength) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                key: map_curves(value, lambda curve: curve.factor(steps, length.total_steps, length))
+                for key, value in own.items()
+            }
+            for name, own in self.curves.items()
+        }
 
     def waves(self, progress: Progress) -> tuple[Names, ...]:
         """What is new to the current stage, in the parts that join one after another."""
@@ -147,6 +163,20 @@ class Timeline:
             )
         return starts
 
+    def after(self, steps: int, length: RunLength) -> Progress:
+        """Where a run without `set_stage` is after so many steps."""
+        start = next(start for start in reversed(self.stage_starts(length)) if start.steps <= steps)
+        return start._replace(steps=steps, stage_step=steps - start.steps if self.stages else 0)
+
+    def end(self, progress: Progress, length: RunLength) -> int:
+        """The step at which the run ends, or without `total_steps` the schedules that are in force. 0 if unknown."""
+        stage, schedules = self.stages.get(progress.stage), [self.schedule, *self.group_schedules.values()]
+        ends = [schedule.last_change(length) for schedule in schedules if schedule]
+        if stage and stage.schedule:
+            own = in_steps(stage.steps, length) or stage.schedule.last_change(length)
+            ends.append(progress.steps - progress.stage_step + own)
+        return length.total_steps or max(ends, default=0)
+
     # What holds for the whole run.
 
     @cached_property
@@ -187,6 +217,14 @@ class Timeline:
                     f"in {name}: {stage.schedule.describe(in_steps(stage.steps, length), length)}{end}"
                 )
         return "; ".join(parts)
+
+    def describe_curves(self, group: str, length: RunLength) -> str:
+        """A group's curves in words, or nothing."""
+        return "; ".join(
+            f"{label}: {curve.describe(length.total_steps, length)}"
+            for label, curve in labelled(self.curves.get(group, {}))
+            if isinstance(curve, Curve)
+        )
 
 
 # These two would walk all names in every step. Their results change only when a stage or a wave begins.

@@ -17,9 +17,9 @@ from torch.optim.lr_scheduler import LambdaLR
 from optfactory._algorithms.registry import borrowed_names, list_optimizers
 from optfactory._api import Config, block_of, build_block, plan_block
 from optfactory._driver.api import all_stages_trainable, step_stats
-from optfactory._driver.checkpointing import check_resumed_run
 from optfactory._driver.features import needs_of, refuse_what_lacks
 from optfactory._driver.methods import driven
+from optfactory._driver.resume_warnings import check_resumed_run
 from optfactory._explain.plan import Plan
 from optfactory._model.inventory import named_parameters
 from optfactory._problems import ConfigError, Place, Problems, some, warn
