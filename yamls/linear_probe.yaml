@@ -4,6 +4,6 @@ optimizer:
   name: adamw
   lr: 1e-2
   weight_decay: 0
-  train_only: {role: head}
+  train_only: {role: task_head}   # in however many layers; role: head is only the last
   freeze_norm_stats: true
   drop_frozen: true

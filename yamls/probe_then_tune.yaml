@@ -10,7 +10,7 @@ optimizer:
   freeze_norm_stats: true
   layer_decay: 0.9
   stages:
-  - {name: probe, steps: 10%, train_only: {role: head}, lr_scale: 20}
+  - {name: probe, steps: 10%, train_only: {role: [task_head, head]}, lr_scale: 20}   # head: for a tied one
   - {name: tune, unfreeze_every: 1%, warmup_steps: 1%, schedule: cosine}
   param_groups:
   - name: no_decay

@@ -32,13 +32,18 @@ def find_ends(tree: Tree, sites: list[Site]) -> dict[Site, RoleGuess]:
     return ends | dict.fromkeys(_declared_heads(tree, sites, projections), surely("head"))
 
 
-def heads_of_members(sites: list[Site]) -> Iterator[Site]:
-    """The linear layers that would be heads if each of the model's own children were a model."""
+def sites_by_member(sites: list[Site]) -> dict[str, list[Site]]:
+    """The sites inside each of the model's own children."""
     members = defaultdict(list)
     for site in sites:
         if "." in site.path:
             members[site.path.partition(".")[0]].append(site)
-    for own in members.values():
+    return members
+
+
+def heads_of_members(sites: list[Site]) -> Iterator[Site]:
+    """The linear layers that would be heads if each of the model's own children were a model."""
+    for own in sites_by_member(sites).values():
         projections = {site: weight for site in own if (weight := _weight(site))}
         for site, guess in _outputs(own, projections):
             if guess.roles and len(projections[site].shape) == 2:
@@ -83,7 +88,7 @@ def _declared_heads(tree: Tree, sites: list[Site], projections: dict[Site, Slot]
     """The projections whose weight is an embedding's, or is what `get_output_embeddings` returns."""
 
     def params(site: Site) -> set[int]:
-        return set(map(id, tree.params[site.start : site.start + (1 if site.slot else site.part.size)]))
+        return set(map(id, tree.params[site.span]))
 
     weights = {param for site in sites if _is_table(site) for param in params(site)}
     # Most models have no such method, and some have one that only raises.

@@ -27,6 +27,11 @@ class Site(NamedTuple):
     """The parameter, if it is a bare one. `part` is its owner then."""
     block: Block | None = None
 
+    @property
+    def span(self) -> slice:
+        """Where its parameters are in the tree's lists."""
+        return slice(self.start, self.start + (1 if self.slot else self.part.size))
+
 
 def trace(root: Part, stacks: Mapping[str, range]) -> list[Site]:
     """Every site of a model, upstream ones first."""

@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-ROLES = ("embedding", "head", "norm", "bias", "matrix", "no_decay", "expert", "router")
+ROLES = ("embedding", "head", "task_head", "norm", "bias", "matrix", "no_decay", "expert", "router")
 
 
 class Block(NamedTuple):
@@ -40,6 +40,8 @@ class ParamInfo(NamedTuple):
     """The blocks it lies in: none outside a stack, several when blocks share it."""
     use_order: int = 0
     """How early the forward pass first uses it: lower is upstream. A block's parameters share one value."""
+    embedding_names: tuple[str, ...] = ()
+    """For a tied parameter, those of its names under which it is an embedding."""
 
     @property
     def name(self) -> str:
@@ -73,9 +75,10 @@ class Inventory:
     """Each block stack's path and length, in model order."""
     chain: Chain = field(default_factory=Chain)
     marks: Mapping[str, frozenset[int]] = field(default_factory=dict)
-    """The parameters that the model's structure makes an `expert` or a `router`, or marks as `no_decay`.
+    """The parameters that the model's structure makes an `expert`, a `router` or a `task_head`, or marks as `no_decay`.
 
-    Under `own_head` are those that would be a head if the model's child that holds them stood alone.
+    Under `own_head` and `own_task_head` are those that would have the role if the model's child that holds them
+    stood alone.
     """
     gaps: tuple[str, ...] = ()
     """Signs that this is only a part of a model."""
@@ -100,7 +103,7 @@ class Inventory:
             )
             if is_loose_vector or at in exempt or not info.roles.isdisjoint(("norm", "bias")):
                 found["no_decay"].append(at)
-        found |= {role: sorted(self.marks.get(role, ())) for role in ("expert", "router")}
+        found |= {role: sorted(self.marks.get(role, ())) for role in ("expert", "router", "task_head")}
         return {role: members for role, members in found.items() if members}
 
     def only(self, indices: Sequence[int]) -> Inventory:

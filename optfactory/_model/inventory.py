@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 from optfactory._model.depth import Stretch, stretches
-from optfactory._model.ends import find_ends, heads_of_members
-from optfactory._model.flow import trace
+from optfactory._model.ends import find_ends, heads_of_members, sites_by_member
+from optfactory._model.flow import Site, trace
 from optfactory._model.info import Chain, Inventory, ParamInfo
 from optfactory._model.marks import exempt_from_decay, mixture_roles
 from optfactory._model.module_facts import gaps, outside_adapters, tracking_norms
-from optfactory._model.parts import Parts
+from optfactory._model.parts import Members, Parts
 from optfactory._model.roles import RoleGuess, infer_roles
 from optfactory._model.stacks import find_stacks
+from optfactory._model.task_head import find_task_head
 from optfactory._model.tree import Part, Shape, Slot, Tree
 
 
@@ -76,11 +77,7 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
         _chain(tree, indices),
         {
             "no_decay": frozenset(exempt_from_decay(tree, model, found, params)),
-            "own_head": frozenset(
-                indices[id(param)]
-                for site in heads_of_members(sites)
-                for param in tree.params[site.start : site.start + site.part.size]
-            ),
+            **_head_marks(tree, sites, ends, found, indices),
             **{
                 role: frozenset(indices[id(tree.params[at])] for span in spans for at in span)
                 for role, spans in mixture_roles(tree.root).items()
@@ -92,6 +89,34 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
         {indices[key]: ndim for key, ndim in tree.lazy_ndims.items()},
     )
     return inventory, params
+
+
+def _head_marks(
+    tree: Tree,
+    sites: list[Site],
+    ends: dict[Site, RoleGuess],
+    infos: tuple[ParamInfo, ...],
+    indices: dict[int, int],
+) -> dict[str, frozenset[int]]:
+    def params_of(chosen: set[Site]) -> frozenset[int]:
+        return frozenset(indices[id(param)] for site in chosen for param in tree.params[site.span])
+
+    outputs = {site for site, guess in ends.items() if "head" in guess.roles}
+    own_outputs = set(heads_of_members(sites))
+    task_head, own_task_head = find_task_head(tree.root, sites, outputs), set[Site]()
+    parts = {child.name: child.part for child in tree.root.children}
+    for name, own in sites_by_member(sites).items():
+        if name in parts and not own_outputs.isdisjoint(own):
+            found = find_task_head(parts[name], own, own_outputs, name)
+            own_task_head |= found
+            if isinstance(tree.root.module, Members) and not outputs.isdisjoint(own):
+                task_head |= found
+    embeddings = {at for at, info in enumerate(infos) if "embedding" in info.roles}
+    return {
+        "own_head": params_of(own_outputs),
+        "task_head": params_of(task_head) - embeddings,
+        "own_task_head": params_of(own_task_head) - embeddings,
+    }
 
 
 def _chain(tree: Tree, indices: dict[int, int]) -> Chain:
@@ -147,4 +172,9 @@ def _tie(first: ParamInfo, other: ParamInfo) -> ParamInfo:
         possible_roles=possible,
         blocks=tuple(dict.fromkeys(first.blocks + other.blocks)),
         use_order=min(first.use_order, other.use_order),
+        embedding_names=_embedding_names(first) + _embedding_names(other),
     )
+
+
+def _embedding_names(info: ParamInfo) -> tuple[str, ...]:
+    return info.names if len(info.names) == 1 and "embedding" in info.roles else info.embedding_names

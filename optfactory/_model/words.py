@@ -18,6 +18,8 @@ _VOCABULARY = {
     "accessory": r"heads?|classifiers?|embed\w*|proj|project\w*|mergers?|experts",
     "adapter": r"lora",
     "attention": r"attention|attn",
+    "auxiliary": r"aux|auxiliary",
+    "backbone": r"backbone|trunk",
     "branch": r"branch",
     "embedding": r"emb|embed\w*|wpe|wte",
     "experts": r"experts",
@@ -27,9 +29,11 @@ _VOCABULARY = {
     "norm": r"\w*norm|ln|rms",
     "output": r"heads?|classifiers?|class|cls|score|logits?|predict\w*|outputs?|out",
     "patch": r"patch",
+    "pooler": r"pool\w*",
     "router": r"router|gating",
     "shared": r"shared",
     "stem": r"stem",
+    "task": r"heads?|classifiers?",
     # Attributes
     "epsilon": r"eps|epsilon",
 }

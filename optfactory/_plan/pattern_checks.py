@@ -1,13 +1,15 @@
-"""Warn of name patterns that match more than they seem to, as `layers.1` also matches `layers.10`."""
+"""Warn of selectors that match more than they seem to, as `layers.1` also matches `layers.10`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence, Set
 
+from optfactory._model.info import ParamInfo
 from optfactory._plan.pattern_search import Matcher
 from optfactory._problems import Problems, quoted, some
 from optfactory._spec.patterns import Pattern
+from optfactory._spec.selectors import Selector
 
 _LONG_NUMBER = re.compile(r"[0-9]{2,}")
 _COUNTS = re.compile(r"\{[0-9,]*\}")
@@ -55,6 +57,26 @@ def check_ties(
             f"{first} is tied, so this also {verb} {some(others)}.",
             "Tied names are one parameter. Match all of them to say that this is meant.",
         )
+
+
+def check_tied_heads(
+    reached: Sequence[tuple[Selector, Set[ParamInfo]]], verb: str, problems: Problems
+) -> None:
+    """Warn if only `role: head` takes an embedding. `reached` has each selector with the tied heads that it takes."""
+    meant = {
+        info
+        for selector, infos in reached
+        if "head" not in selector.role or "embedding" in selector.role
+        for info in infos
+    }
+    for selector, infos in reached:
+        if embeddings := sorted(name for info in infos - meant for name in info.embedding_names):
+            problems.warn(
+                selector.place.child("role"),
+                f"the head is tied to the embedding, so the role head also {verb} {some(embeddings)}.",
+                "Tied names are one parameter. Write role: [embedding, head] to say that this is meant.",
+                "The role task_head never takes an embedding.",
+            )
 
 
 def _numbers_in(pattern: Pattern) -> list[str]:

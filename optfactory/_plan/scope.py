@@ -46,7 +46,9 @@ def with_own_head(scoped: Inventory) -> Inventory:
             params[at] = info._replace(
                 roles=info.roles - {"matrix"} | {"head"}, possible_roles=info.possible_roles - {"head"}
             )
-    return replace(scoped, params=tuple(params))
+    own = {at for at in scoped.marks["own_task_head"] if params[at].name.partition(".")[0] == last}
+    marks = {**scoped.marks, "task_head": scoped.marks["task_head"] | own}
+    return replace(scoped, params=tuple(params), marks=marks)
 
 
 def check_numbers(whole: Inventory, part: Inventory, problems: Problems) -> None:

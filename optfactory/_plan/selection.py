@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from optfactory._model.info import Block, Inventory, ParamInfo
 from optfactory._plan.depth import DEPTH_HINT, holds_whole_blocks, number_blocks
-from optfactory._plan.pattern_checks import check_regexes, check_ties
+from optfactory._plan.pattern_checks import check_regexes, check_tied_heads, check_ties
 from optfactory._plan.pattern_search import Matcher
 from optfactory._plan.rows import rows_from_to
 from optfactory._plan.suggestions import Suggester
@@ -40,6 +40,10 @@ class ParamIndex:
         self._matcher = Matcher(self._names)
         self._suggester = Suggester(self._names)
         self._empties = 0
+        self._tied_heads = {
+            at for _, at in aliases if self._params[at].embedding_names and "head" in self._params[at].roles
+        }
+        self._tied_heads_of: dict[Place, set[int]] = {}
 
     def select(self, selectors: Sequence[Selector], on_empty: Policy) -> set[int]:
         """What any of the selectors selects."""
@@ -55,11 +59,19 @@ class ParamIndex:
         return selected
 
     def review(self, selectors: Sequence[Selector], affected: Set[int], verb: str = "selects") -> None:
-        """Warn of name patterns that match more of the `affected` parameters than they seem to."""
+        """Warn of selectors that match more of the `affected` parameters than they seem to."""
         patterns = [pattern for selector in selectors for key in _name_keys(selector) for pattern in key]
         ties = [self._params[at].names for at in sorted(affected & set(self._alias_owners.values()))]
         check_regexes(patterns, self._matcher, affected, self._problems)
         check_ties(patterns, self._matcher, ties, verb, self._problems)
+        reached = [
+            (
+                selector,
+                {self._params[at] for at in self._tied_heads_of.get(selector.place, ()) if at in affected},
+            )
+            for selector in selectors
+        ]
+        check_tied_heads(reached, verb, self._problems)
 
     def names(self, indices: Iterable[int]) -> list[str]:
         return [self._names[index] for index in sorted(indices)]
@@ -95,9 +107,16 @@ class ParamIndex:
         if selector.exclude:
             whole = [other for other in selector.exclude if not other.has_rows]
             excluded = set().union(*(self._select(other, on_empty) for other in whole))
-            self.review(selector.exclude, selected & excluded, "excludes")
+            # A tied head that the role would not take anyway loses nothing by being excluded.
+            spared = {at for at in self._tied_heads if selector.role and not self._has_role(at, selector)}
+            self.review(selector.exclude, (selected & excluded) - spared, "excludes")
             selected -= excluded
-        return self._by_role(selector, selected) if selector.role else selected
+        selected = self._by_role(selector, selected) if selector.role else selected
+        self._tied_heads_of[selector.place] = selected & self._tied_heads
+        return selected
+
+    def _has_role(self, at: int, selector: Selector) -> bool:
+        return any(at in self._roles.get(role, ()) for role in selector.role)
 
     def _by_name(self, patterns: Sequence[Pattern], on_empty: Policy) -> set[int]:
         found: set[int] = set()
@@ -230,7 +249,14 @@ class ParamIndex:
         if selector.layers and not self.inventory.stacks:
             return f"The model has no stack of numbered blocks. {self.depth_hint()}".strip()
         if selector.role and not self._roles.keys() & selector.role:
-            return f"The roles in this model are: {', '.join(self._roles)}."
+            roles = f"The roles in this model are: {', '.join(self._roles)}."
+            if "task_head" in selector.role and self._tied_heads:
+                embedding = self._params[min(self._tied_heads)].embedding_names[0]
+                return (
+                    f"The head is tied to {embedding}, and an embedding is never a task_head. "
+                    f"To select both, write role: [embedding, head]. {roles}"
+                )
+            return roles
         return "All keys of a selector must hold at once." if len(selector.terms()) > 1 else ""
 
     def _index(self, keys_of: Callable[[ParamInfo], Iterable[K]]) -> dict[K, list[int]]:
@@ -246,7 +272,10 @@ class ParamIndex:
 
     @cached_property
     def _possible_roles(self) -> dict[str, list[int]]:
-        return self._index(lambda info: info.possible_roles)
+        possible = self._index(lambda info: info.possible_roles)
+        if "task_head" not in self._roles:
+            possible["task_head"] = possible.get("head", [])
+        return possible
 
     @cached_property
     def _types(self) -> dict[frozenset[str], list[int]]:

@@ -1,0 +1,139 @@
+"""Where a model's backbone ends, and so which layers a task has put on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence, Set
+from itertools import accumulate, dropwhile
+
+from torch import nn
+
+from optfactory._model.flow import Site
+from optfactory._model.stacks import join
+from optfactory._model.tree import Part
+from optfactory._model.words import name_has
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+
+def find_task_head(root: Part, sites: Sequence[Site], outputs: Set[Site], path: str = "") -> set[Site]:
+    """The sites that follow the backbone, embeddings among them.
+
+    `sites` are those under the module at `path`, upstream ones first. `outputs` are their output layers.
+    """
+    modules = dict(_modules(root, sites, path))
+    spans = _spans(sites, path)
+    # transformers' task classes state which of their children is the backbone. The class is asked, since
+    # PEFT's wrappers hand on the attributes of the model that they wrap.
+    stated = {
+        owner: join(owner, name)
+        for owner, part in modules.items()
+        if isinstance(name := getattr(type(part.module), "base_model_prefix", None), str)
+        if name and join(owner, name) in spans
+    }
+    found: set[int] = set()
+    backbones: set[int] = set()
+    for owner, backbone in stated.items():
+        if not backbones.issuperset(spans[owner]) and not found.issuperset(spans[owner]):
+            found.update(range(spans[backbone].stop, spans[owner].stop))
+            backbones.update(spans[backbone])
+    ends = {at for at, site in enumerate(sites) if site in outputs}
+    inferred = _Reading(sites, modules, spans, ends, path).task_head()
+    return {sites[at] for at in found | (inferred - backbones if found else inferred)}
+
+
+class _Reading:
+    """Finds the task head of a model that does not state its backbone. Sites go by their positions."""
+
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        modules: dict[str, Part],
+        spans: dict[str, range],
+        outputs: set[int],
+        path: str,
+    ) -> None:
+        self._sites, self._modules, self._outputs = sites, modules, outputs
+        self._spans = {inner: span for inner, span in spans.items() if inner != path}
+        self._first_block = next((at for at, site in enumerate(sites) if site.block), len(sites))
+
+    def task_head(self) -> set[int]:
+        heads = self._outputs.union(*(self._spans[path] for path in self._spans if self._is_head(path)))
+        body = [at for at in range(len(self._sites)) if at not in heads]
+        if not body:
+            return heads
+        tower = self._tower(body)
+        if tower and self._is_whole_backbone(tower):
+            return heads | set(range(self._spans[tower].stop, len(self._sites)))
+        if not self._outputs:
+            return set()
+        # The backbone's layers stand beside the head's. Its last convolutions, and the norm or pooler after
+        # them, are its own: the head starts with a linear layer.
+        ends = [self._spans[tower].stop] if tower else []
+        ends += [at + 1 for at in body if at < max(self._outputs) and _extracts_features(self._sites[at])]
+        between = range(max(ends, default=len(self._sites)), max(self._outputs))
+        return heads | set(dropwhile(lambda at: at not in heads and not _is_linear(self._sites[at]), between))
+
+    def _is_head(self, path: str) -> bool:
+        """Whether a module is a head as a whole: by its name, or as a few layers that end in an output."""
+        span, name = self._spans[path], path.rpartition(".")[2]
+        if not span.start or self._sites[span.start].path == path or not self._outputs:
+            return False
+        if name_has(name, "auxiliary"):
+            return True
+        if self._outputs.isdisjoint(span):
+            return False
+        has_blocks = any(not self._sites[at].part.is_layer and not self._sites[at].slot for at in span)
+        return name_has(name, "task") or (self._first_block < span.start and not has_blocks)
+
+    def _tower(self, body: list[int]) -> str | None:
+        """The module called the backbone, or else the outermost around the last block that has no output layer."""
+        free = [path for path, span in self._spans.items() if self._outputs.isdisjoint(span)]
+        named = [path for path in free if self._outputs and name_has(path.rpartition(".")[2], "backbone")]
+        if named and not self._spans[named[0]].start:
+            return named[0]
+        last = max((at for at in body if self._sites[at].block), default=0)
+        tower = next((path for path in free if last in self._spans[path]), None)
+        return None if tower == self._sites[last].path and not self._sites[last].block else tower
+
+    def _is_whole_backbone(self, path: str) -> bool:
+        """Whether a module takes the model's input and is a model in itself, as a mere list of layers is not."""
+        if self._spans[path].start:
+            return False
+        is_model = path in self._modules and not isinstance(self._modules[path].module, _CONTAINERS)
+        return is_model or name_has(path.rpartition(".")[2], "backbone")
+
+
+def _spans(sites: Sequence[Site], path: str) -> dict[str, range]:
+    """The positions of the sites under each module from `path` down, outer modules first."""
+    spans = {path: range(len(sites))}
+    for at, site in enumerate(sites):
+        for prefix in accumulate(site.path.split("."), join):
+            if len(prefix) > len(path):
+                spans[prefix] = range(spans[prefix].start if prefix in spans else at, at + 1)
+    return spans
+
+
+def _modules(root: Part, sites: Sequence[Site], path: str) -> Iterator[tuple[str, Part]]:
+    """The modules that hold the sites, with their paths, outer ones first."""
+    leaves = {site.path for site in sites}
+
+    def visit(part: Part, own: str) -> Iterator[tuple[str, Part]]:
+        if own not in leaves:
+            yield own, part
+            for child in part.children:
+                yield from visit(child.part, join(own, child.name))
+
+    return visit(root, path)
+
+
+def _is_linear(site: Site) -> bool:
+    has_matrix = any(len(slot.shape) == 2 for slot in site.part.base.slots)
+    return has_matrix and not site.slot and not name_has(site.path, "pooler")
+
+
+def _extracts_features(site: Site) -> bool:
+    """Whether a site is a convolution or a recurrent layer."""
+    layer = site.part.base
+    return not site.slot and (
+        isinstance(layer.module, nn.RNNBase) or any(len(slot.shape) > 2 for slot in layer.slots)
+    )
