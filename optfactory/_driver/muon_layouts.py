@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from optfactory._model.layouts import infer_layouts
+from optfactory._model.layouts import infer_layouts, split_repeats
 from optfactory._plan.decisions import Decisions
 from optfactory._runtime.discovery import lacks_of_parameters
 from optfactory._runtime.needs import NEEDS, refuse_unmet
@@ -21,12 +21,16 @@ def add_layouts(decisions: Decisions, groups: Sequence[Group]) -> None:
         return
     layouts, ndims = infer_layouts(decisions.inventory), decisions.inventory.ndims()
     for decided, group in pairs:
-        told, index_of = {}, {decisions.inventory.params[at].name: at for at in decided.members}
+        told: dict[str, object] = {}
+        index_of = {decisions.inventory.params[at].name: at for at in decided.members}
         for name, param in zip(group["param_names"], group["params"], strict=True):
             at = index_of[name]
             if name not in decisions.timeline.never_trained:
                 feature = decided.place.say(name)
                 refuse_unmet({feature: NEEDS["an algorithm for matrices"]}, lacks_of_parameters([param]))
-            if layouts[at] != "out_in" or ndims[at] == 3:
+            layout, split = decided.options.get("layout") or layouts[at], decided.options.get("split")
+            if (repeats := split_repeats(decisions.inventory.params[at], layout, split)) > 1:
+                told[name] = layouts[at], repeats
+            elif layouts[at] != "out_in" or ndims[at] == 3:
                 told[name] = layouts[at]
         group[PARAM_LAYOUTS] = json.dumps(told)

@@ -35,7 +35,7 @@ def references(cls: type) -> tuple[DottedName, ...]:
 def operations(cls: type) -> frozenset[str]:
     """The last name of each reference, `rsqrt` for `torch.rsqrt`, with those in the functions it calls."""
     found = list(_follow(cls, "forward", set()))
-    for forward in _definitions(cls, "forward"):
+    for forward in definitions(cls, "forward"):
         for name in {reference[0] for reference in found}:
             helper = forward.__globals__.get(name)
             if isinstance(helper, FunctionType):
@@ -46,7 +46,7 @@ def operations(cls: type) -> frozenset[str]:
 def _follow(cls: type, method: str, seen: set[str]) -> Iterator[DottedName]:
     if method not in seen:
         seen.add(method)
-        yield from _inline(cls, _definitions(cls, method), seen)
+        yield from _inline(cls, definitions(cls, method), seen)
 
 
 def _inline(cls: type, overrides: list[FunctionType], seen: set[str]) -> Iterator[DottedName]:
@@ -60,7 +60,7 @@ def _inline(cls: type, overrides: list[FunctionType], seen: set[str]) -> Iterato
         yield reference
 
 
-def _definitions(cls: type, method: str) -> list[FunctionType]:
+def definitions(cls: type, method: str) -> list[FunctionType]:
     """A method without its decorators, and then those that it overrides. `nn.Module`'s own are left out."""
     members = (vars(base).get(method) for base in cls.__mro__[:-1] if base.__name__ != "Module")
     functions = (inspect.unwrap(member) for member in members if callable(member))

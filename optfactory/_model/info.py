@@ -19,6 +19,15 @@ class Block(NamedTuple):
     path: str
 
 
+class Interleaving(NamedTuple):
+    """How the parts of a fused projection, such as queries, keys and values, alternate along its outputs."""
+
+    outputs: int
+    parts: int
+    repeats: int | None
+    """How often each part comes, which is mostly the number of heads. None if the model does not show it."""
+
+
 class ParamInfo(NamedTuple):
     """One parameter, however many names it has."""
 
@@ -42,6 +51,7 @@ class ParamInfo(NamedTuple):
     """How early the forward pass first uses it: lower is upstream. A block's parameters share one value."""
     embedding_names: tuple[str, ...] = ()
     """For a tied parameter, those of its names under which it is an embedding."""
+    interleaving: Interleaving | None = None
 
     @property
     def name(self) -> str:

@@ -11,6 +11,7 @@ from torch import nn
 from optfactory._model.depth import Stretch, stretches
 from optfactory._model.ends import find_ends, heads_of_members, sites_by_member
 from optfactory._model.flow import Site, trace
+from optfactory._model.fused import find_interleavings
 from optfactory._model.info import Chain, Inventory, ParamInfo
 from optfactory._model.marks import exempt_from_decay, mixture_roles
 from optfactory._model.module_facts import gaps, outside_adapters, tracking_norms
@@ -70,14 +71,18 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
                 params.append(param)
             else:
                 infos[id(param)] = _tie(first, info)
+    for param, interleaving in find_interleavings(tree, model):
+        if id(param) in infos:
+            infos[id(param)] = infos[id(param)]._replace(interleaving=interleaving)
     found, indices = tuple(infos.values()), {key: at for at, key in enumerate(infos)}
+    in_order = stretches(tree.root)
     inventory = Inventory(
         found,
         {path: len(numbers) for path, numbers in stacks.items()},
-        _chain(tree, indices),
+        _chain(tree, in_order, indices),
         {
             "no_decay": frozenset(exempt_from_decay(tree, model, found, params)),
-            **_head_marks(tree, sites, ends, found, indices),
+            **_head_marks(tree, sites, ends, in_order, found, indices),
             **{
                 role: frozenset(indices[id(tree.params[at])] for span in spans for at in span)
                 for role, spans in mixture_roles(tree.root).items()
@@ -95,6 +100,7 @@ def _head_marks(
     tree: Tree,
     sites: list[Site],
     ends: dict[Site, RoleGuess],
+    in_order: list[Stretch],
     infos: tuple[ParamInfo, ...],
     indices: dict[int, int],
 ) -> dict[str, frozenset[int]]:
@@ -102,12 +108,14 @@ def _head_marks(
         return frozenset(indices[id(param)] for site in chosen for param in tree.params[site.span])
 
     outputs = {site for site, guess in ends.items() if "head" in guess.roles}
+    in_blocks = {at for run in in_order if run.block for at in range(run.start, run.start + run.size)}
+    blocks = {site for site in sites if site.block or site.start in in_blocks}
     own_outputs = set(heads_of_members(sites))
-    task_head, own_task_head = find_task_head(tree.root, sites, outputs), set[Site]()
+    task_head, own_task_head = find_task_head(tree.root, sites, blocks, outputs), set[Site]()
     parts = {child.name: child.part for child in tree.root.children}
     for name, own in sites_by_member(sites).items():
         if name in parts and not own_outputs.isdisjoint(own):
-            found = find_task_head(parts[name], own, own_outputs, name)
+            found = find_task_head(parts[name], own, blocks, own_outputs, name)
             own_task_head |= found
             if isinstance(tree.root.module, Members) and not outputs.isdisjoint(own):
                 task_head |= found
@@ -119,10 +127,9 @@ def _head_marks(
     }
 
 
-def _chain(tree: Tree, indices: dict[int, int]) -> Chain:
+def _chain(tree: Tree, found: list[Stretch], indices: dict[int, int]) -> Chain:
     paths: list[str] = []
     places = [0] * len(tree.params)
-    found = stretches(tree.root)
     for before, stretch in zip([None, *found], found, strict=False):
         paths += [stretch.block] if stretch.block else []
         # A norm that follows a bare layer in its list is a part of that layer, as in VGG.

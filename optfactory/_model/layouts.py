@@ -39,6 +39,23 @@ def shape_fault(shape: Sequence[int], layout: Layout, split: Split) -> tuple[str
     return None
 
 
+def split_repeats(info: ParamInfo, layout: Layout, split: Split) -> int:
+    """How often the parts that `split` names alternate along a weight's outputs: 1 if they do not.
+
+    A split into more pieces than the projection has parts, such as one for each head, means consecutive outputs.
+    """
+    found = info.interleaving
+    if not found or not found.repeats or not split or shape_fault(info.shape, layout, split):
+        return 1
+    if found.outputs != info.shape[output_dim(layout)]:  # Such as the first of LoRA's two matrices.
+        return 1
+    if isinstance(split, int):
+        fits = split == found.parts and found.outputs % (split * found.repeats) == 0
+    else:
+        fits = len(split) <= found.parts and not any(size % found.repeats for size in split)
+    return found.repeats if fits else 1
+
+
 def infer_layouts(inventory: Inventory) -> list[Layout]:
     """Each parameter's layout, from its layer's class and the shapes of the parameters beside it."""
     below = defaultdict(list)

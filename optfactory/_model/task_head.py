@@ -15,10 +15,13 @@ from optfactory._model.words import name_has
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def find_task_head(root: Part, sites: Sequence[Site], outputs: Set[Site], path: str = "") -> set[Site]:
+def find_task_head(
+    root: Part, sites: Sequence[Site], blocks: Set[Site], outputs: Set[Site], path: str = ""
+) -> set[Site]:
     """The sites that follow the backbone, embeddings among them.
 
-    `sites` are those under the module at `path`, upstream ones first. `outputs` are their output layers.
+    `sites` are those under the module at `path`, upstream ones first. `blocks` are those that are or lie in
+    numbered blocks, and `outputs` the output layers.
     """
     modules = dict(_modules(root, sites, path))
     spans = _spans(sites, path)
@@ -34,11 +37,18 @@ def find_task_head(root: Part, sites: Sequence[Site], outputs: Set[Site], path: 
     backbones: set[int] = set()
     for owner, backbone in stated.items():
         if not backbones.issuperset(spans[owner]) and not found.issuperset(spans[owner]):
-            found.update(range(spans[backbone].stop, spans[owner].stop))
+            before = range(spans[owner].start, spans[backbone].start)
+            # A tower that feeds the backbone is no head, and neither is its projector.
+            has_tower = any(sites[at] in blocks and not sites[at].part.is_layer for at in before)
+            found.update(() if has_tower else before, range(spans[backbone].stop, spans[owner].stop))
             backbones.update(spans[backbone])
-    ends = {at for at, site in enumerate(sites) if site in outputs}
-    inferred = _Reading(sites, modules, spans, ends, path).task_head()
-    return {sites[at] for at in found | (inferred - backbones if found else inferred)}
+    in_blocks, ends = ([at for at, site in enumerate(sites) if site in kind] for kind in (blocks, outputs))
+    reading = _Reading(sites, modules, spans, in_blocks, set(ends), path)
+    if found or not backbones:
+        found |= reading.task_head() - backbones
+    else:  # The model keeps its heads inside the backbone, or its user has added them around it.
+        found = reading.heads() | (reading.task_head() - backbones)
+    return {sites[at] for at in found}
 
 
 class _Reading:
@@ -49,15 +59,20 @@ class _Reading:
         sites: Sequence[Site],
         modules: dict[str, Part],
         spans: dict[str, range],
+        blocks: list[int],
         outputs: set[int],
         path: str,
     ) -> None:
         self._sites, self._modules, self._outputs = sites, modules, outputs
         self._spans = {inner: span for inner, span in spans.items() if inner != path}
-        self._first_block = next((at for at, site in enumerate(sites) if site.block), len(sites))
+        self._blocks = blocks
+
+    def heads(self) -> set[int]:
+        """The output layers, and all of the modules that are heads as a whole."""
+        return self._outputs.union(*(self._spans[path] for path in self._spans if self._is_head(path)))
 
     def task_head(self) -> set[int]:
-        heads = self._outputs.union(*(self._spans[path] for path in self._spans if self._is_head(path)))
+        heads = self.heads()
         body = [at for at in range(len(self._sites)) if at not in heads]
         if not body:
             return heads
@@ -82,18 +97,27 @@ class _Reading:
             return True
         if self._outputs.isdisjoint(span):
             return False
-        has_blocks = any(not self._sites[at].part.is_layer and not self._sites[at].slot for at in span)
-        return name_has(name, "task") or (self._first_block < span.start and not has_blocks)
+        has_blocks = any(at in span and self._is_in_composite_block(at) for at in self._blocks)
+        follows_blocks = bool(self._blocks) and self._blocks[0] < span.start
+        return name_has(name, "task") or (follows_blocks and not has_blocks)
+
+    def _is_in_composite_block(self, at: int) -> bool:
+        """A numbered layer of a `Sequential` counts as a block too, but is a site of its own."""
+        site = self._sites[at]
+        return not site.part.is_layer or not site.path.rpartition(".")[2].isdecimal()
 
     def _tower(self, body: list[int]) -> str | None:
         """The module called the backbone, or else the outermost around the last block that has no output layer."""
         free = [path for path, span in self._spans.items() if self._outputs.isdisjoint(span)]
-        named = [path for path in free if self._outputs and name_has(path.rpartition(".")[2], "backbone")]
-        if named and not self._spans[named[0]].start:
-            return named[0]
-        last = max((at for at in body if self._sites[at].block), default=0)
-        tower = next((path for path in free if last in self._spans[path]), None)
-        return None if tower == self._sites[last].path and not self._sites[last].block else tower
+        first = next((path for path in free if not self._spans[path].start), "")
+        if self._outputs and name_has(first.rpartition(".")[2], "backbone"):
+            return first
+        if in_blocks := set(body).intersection(self._blocks):
+            return next((path for path in free if max(in_blocks) in self._spans[path]), None)
+        # Without blocks, a first module is more than a stem if it holds most of the layers.
+        return (
+            first if first in self._modules and first and 2 * len(self._spans[first]) >= len(body) else None
+        )
 
     def _is_whole_backbone(self, path: str) -> bool:
         """Whether a module takes the model's input and is a model in itself, as a mere list of layers is not."""
@@ -132,8 +156,10 @@ def _is_linear(site: Site) -> bool:
 
 
 def _extracts_features(site: Site) -> bool:
-    """Whether a site is a convolution or a recurrent layer."""
+    """Whether a site is a convolution or a recurrent layer, or belongs to attention."""
     layer = site.part.base
     return not site.slot and (
-        isinstance(layer.module, nn.RNNBase) or any(len(slot.shape) > 2 for slot in layer.slots)
+        isinstance(layer.module, nn.RNNBase)
+        or name_has(site.path, "attention")
+        or any(len(slot.shape) > 2 for slot in layer.slots)
     )

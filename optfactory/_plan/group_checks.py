@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence, Set
 
-from optfactory._model.info import Inventory
-from optfactory._model.layouts import infer_layouts, shape_fault
 from optfactory._plan.decisions import GroupDecision
 from optfactory._plan.rules import Claim
 from optfactory._plan.selection import ParamIndex
@@ -90,41 +87,6 @@ def check_shapes(
                 "under another optimizer for the rest. If those are frozen, drop_frozen: true leaves them out.",
             )
             break
-
-
-def check_matrices(
-    inventory: Inventory, groups: Sequence[GroupDecision], trained: Set[int], problems: Problems
-) -> None:
-    """Check that what `DecoupledMuon` trains are matrices that fit `layout` and `split`. Skip frozen parameters."""
-    groups = [group for group in groups if group.settings.algorithm.takes_matrices]
-    if not groups:
-        return
-    layouts, ndims = infer_layouts(inventory), inventory.ndims()
-    faulty = defaultdict(list)
-    for group in groups:
-        algorithm, options, places = group.settings.algorithm.name, group.options, group.settings.places
-        for at in group.members:
-            if at not in trained:
-                continue
-            info, layout = inventory.params[at], options.get("layout") or layouts[at]
-            if at in inventory.lazy_ndims and (inventory.lazy_ndims[at] is None or ndims[at] > 1):
-                continue  # It has no sizes yet, so the first step checks it.
-            if info.dtype.startswith("complex"):
-                faulty[group.place, algorithm, "Give it to another optimizer."].append(
-                    (info.name, "is complex")
-                )
-            elif fault := shape_fault(info.shape, layout, options.get("split")):
-                cause, hint = fault
-                if ndims[at] < 2:
-                    place = group.place
-                    hint = f"Give {algorithm} a rule with role: matrix, under another optimizer for the rest."
-                else:
-                    key = "layout" if shape_fault(info.shape, layout, None) else "split"
-                    place = places.get(key, group.place)
-                faulty[place, algorithm, hint].append((info.name, cause))
-    for (place, algorithm, hint), ((name, cause), *others) in faulty.items():
-        more = f" Nor can it take {some([other for other, _ in others], 2)}." if others else ""
-        problems.error(place, f"{algorithm} cannot take {name}: it {cause}.{more}", hint)
 
 
 def check_one_rate(groups: Sequence[GroupDecision], problems: Problems) -> None:

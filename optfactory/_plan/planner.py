@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from optfactory._model.info import Inventory
-from optfactory._plan import group_checks, model_checks
+from optfactory._plan import group_checks, matrix_checks, model_checks
 from optfactory._plan.decisions import Decisions
 from optfactory._plan.depth import with_real_blocks
 from optfactory._plan.freezing import decide_stages
@@ -45,7 +45,7 @@ def decide(
     group_checks.check_frozen_rules(spec, claims, trained, problems)
     group_checks.check_decay(spec, groups, trained, problems)
     group_checks.check_shapes(spec, groups, param_index, problems)
-    group_checks.check_matrices(inventory, groups, trained, problems)
+    matrix_checks.check_matrices(inventory, groups, trained, problems)
     group_checks.check_one_rate(groups, problems)
     model_checks.check_float16(inventory, groups, trained, problems)
     model_checks.check_frozen_norms(spec, inventory, stages, problems)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,9 +20,20 @@ class Treatment(NamedTuple):
     split: int | tuple[int, ...]
     iteration: Iteration
     matches_adamw: bool
+    repeats: int = 1
+    """How often the parts alternate along the outputs. Each matrix gathers its outputs from all the repeats."""
 
     def sizes(self, outputs: int) -> tuple[int, ...]:
         return (outputs // self.split,) * self.split if isinstance(self.split, int) else self.split
+
+    def parts(self, tensor: Tensor, dim: int) -> Sequence[Tensor]:
+        """A view of each matrix. Where they alternate, its outputs are two dimensions, `dim` and the next."""
+        sizes = self.sizes(tensor.shape[dim])
+        if self.repeats > 1:
+            return tensor.unflatten(dim, (self.repeats, -1)).split(
+                [n // self.repeats for n in sizes], dim + 1
+            )
+        return [tensor] if self.split == 1 else tensor.split(sizes, dim)
 
     def scale(self, outputs: int, inputs: int) -> float:
         """What `adjust_lr_fn` multiplies the learning rate by."""
@@ -52,19 +63,19 @@ def orthogonalize_each(weights: Iterable[tuple[Tensor, Treatment]]) -> None:
         dim = treatment.output_dim
         if dim and tensor.ndim > 2:  # A matrix may stay transposed, but a convolution's inputs get flattened.
             tensor, dim = tensor.transpose(0, 1), 0
-        parts = [tensor] if treatment.split == 1 else tensor.split(treatment.sizes(tensor.shape[dim]), dim)
-        for part in parts:
+        for part in treatment.parts(tensor, dim):
             alike[part.shape, dim, treatment].append(part)
     for (shape, dim, treatment), parts in alike.items():
         if not (size := shape.numel()):
             continue
-        scale = treatment.scale(shape[dim], size // shape[dim])
+        outputs = shape[dim] * (shape[dim + 1] if treatment.repeats > 1 else 1)
+        rows, scale = shape[0] if dim else outputs, treatment.scale(outputs, size // outputs)
         device = parts[0].device
         dtype = torch.float64 if parts[0].dtype == torch.float64 else product_dtype(device)
         at_once = max(1, batch_elements(device) // size)
         for start in range(0, len(parts), at_once):
             chosen = parts[start : start + at_once]
-            stack = torch.stack(chosen).reshape(len(chosen), shape[0], -1).to(dtype).contiguous()
-            results = orthogonalize(stack, treatment.iteration, scale).view(-1, *shape)
+            stack = torch.stack(chosen).reshape(len(chosen), rows, -1).to(dtype).contiguous()
+            results = orthogonalize(stack, treatment.iteration, scale).reshape(-1, *shape)
             for part, result in zip(chosen, results.unbind(), strict=True):
                 part.copy_(result)

@@ -50,6 +50,7 @@ Replicas = Literal["auto", "all", "none"]
 
 PARAM_LAYOUTS = "param_layouts"
 """The group's key for the layouts read from the model, by parameter name, where the shape does not imply them.
+Where the parts of `split` alternate, an entry is a pair: the layout, and how often they do.
 The value is JSON text, since checkpoint tools split a mapping's keys at their dots."""
 
 _SIZE = number("a whole number above 0", lambda value: value > 0, int)
@@ -80,8 +81,9 @@ class DecoupledMuon(ElementwiseOptimizer):
     """Muon for matrices, fused experts and convolutions, whose weight decay follows only the schedule.
 
     The arguments up to `adjust_lr_fn` are those of `torch.optim.Muon`. `split` cuts each weight along its
-    outputs into separate matrices: a number of equal parts, or a list of sizes. `layout` is the order of
-    a weight's dimensions, which `build_optimizer` reads from the model; otherwise you must give it for a 3-D weight.
+    outputs into separate matrices: a number of equal parts, or a list of sizes. They are consecutive, unless
+    `build_optimizer` finds that they alternate in the model, head by head. `layout` is the order of a weight's
+    dimensions, which `build_optimizer` reads from the model; otherwise you must give it for a 3-D weight.
     `replicas` says which ranks hold the same weights and gradients, and so can share the work: those that DDP
     or a device mesh names (`auto`), `all`, or `none`.
     """
@@ -225,9 +227,10 @@ class DecoupledMuon(ElementwiseOptimizer):
                 refuse_unmet({name or "A parameter": NEEDS["an algorithm for matrices"]}, FSDP1_SHARDS)
             if not param.requires_grad or param.grad is None:
                 continue
-            layout = group["layout"] or from_model.get(name)
-            if (key := (param.shape, param.dtype, layout)) not in known:
-                known[key] = _treatment_of(name or "A parameter", param, layout, group)
+            layout, repeats = from_model.get(name, (None, 1))
+            layout = group["layout"] or layout
+            if (key := (param.shape, param.dtype, layout, repeats)) not in known:
+                known[key] = _treatment_of(name or "A parameter", param, layout, repeats, group)
             axes, cuts = self._axes(param, known[key][0], group["replicas"]) if has_ranks else ((), ())
             yield _Weight(param, *known[key], axes, cuts)
 
@@ -265,7 +268,7 @@ class DecoupledMuon(ElementwiseOptimizer):
 
 
 def _treatment_of(
-    name: str, param: Tensor, layout: Layout | None, group: Group
+    name: str, param: Tensor, layout: Layout | None, repeats: int, group: Group
 ) -> tuple[bool, Treatment, int]:
     if param.is_complex():
         raise ValueError(f"{name} is complex, which Muon does not take. Give it to another optimizer.")
@@ -284,6 +287,10 @@ def _treatment_of(
         Iteration(tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]),
         group["adjust_lr_fn"] == "match_rms_adamw",
     )
+    # A checkpoint or a user may have changed the group's split since the build.
+    sizes = treatment.sizes(param.shape[output_dim(layout)])
+    if len(sizes) > 1 and not any(size % repeats for size in sizes):
+        treatment = treatment._replace(repeats=repeats)
     return experts, treatment, treatment.cost(param.shape[1:] if experts else param.shape)
 
 
@@ -322,5 +329,6 @@ def _direction_dtype(param: Tensor) -> torch.dtype:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parsed(text: str) -> Mapping[str, Layout]:
-    return dict(json.loads(text))
+def _parsed(text: str) -> Mapping[str, tuple[Layout, int]]:
+    entries = json.loads(text).items()
+    return {name: tuple(entry) if isinstance(entry, list) else (entry, 1) for name, entry in entries}

@@ -1,5 +1,6 @@
-"""Depth and `no_decay` on timm's and torchvision's models, against a real forward pass and timm's own choices."""
+"""Depth, `no_decay` and `task_head` on timm's and torchvision's models, against a real forward pass and timm's own choices."""
 
+import copy
 import warnings
 from functools import cache
 from itertools import pairwise
@@ -61,7 +62,7 @@ def scales(model):
     }
 
 
-def in_order_of_first_use(model):
+def in_order_of_first_use(model, forward=None):
     names, used = {id(param): name for name, param in model.named_parameters()}, {}
 
     class Recorder(TorchFunctionMode):
@@ -72,7 +73,7 @@ def in_order_of_first_use(model):
 
     size = getattr(model, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
     with Recorder(), torch.no_grad():
-        model(torch.empty(2, *size, device="meta"))
+        (forward or model)(torch.empty(2, *size, device="meta"))
     return list(used)
 
 
@@ -122,3 +123,34 @@ def test_no_decay_is_timms_choice():
         if ours != theirs:
             differing[name] = sorted(ours - theirs)[:2], sorted(theirs - ours)[:2]
     assert len(differing) <= 0.1 * len(TIMM), differing
+
+
+def task_head(model):
+    return set(plan_optimizer(model, {"name": "adamw", "train_only": {"role": "task_head"}}).trainable)
+
+
+@pytest.mark.parametrize("name", TIMM)
+def test_the_task_head_has_what_timm_resets_and_nothing_that_makes_its_features(name):
+    model = build(f"timm:{name}")
+    found, headless = task_head(model), copy.deepcopy(model)
+    headless.reset_classifier(0)
+    assert found >= dict(model.named_parameters()).keys() - dict(headless.named_parameters()).keys() != set()
+    assert found.isdisjoint(in_order_of_first_use(model, model.forward_features))
+
+
+@pytest.mark.parametrize("name", [*TORCHVISION, "alexnet", "maxvit_t", "mobilenet_v3_small", "squeezenet1_0"])
+def test_the_task_head_of_torchvisions_classifiers_is_their_last_member(name):
+    model = build(f"torchvision:{name}")
+    last = list(dict(model.named_children()))[-1]
+    assert task_head(model) == {key for key, _ in model.named_parameters() if key.startswith(f"{last}.")}
+
+
+@pytest.mark.parametrize(
+    "name", ["fcn_resnet50", "lraspp_mobilenet_v3_large", "fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn"]
+)
+def test_the_task_head_of_a_detector_or_a_segmenter_is_all_but_its_backbone(name):
+    import torchvision
+
+    with torch.device("meta"):
+        model = torchvision.models.get_model(name, weights_backbone=None)
+    assert task_head(model) == {key for key, _ in model.named_parameters() if not key.startswith("backbone.")}

@@ -29,6 +29,7 @@ CONFIG = {
     "clip_grad_norm": 0.5,
     "param_groups": [
         {"modules": "up.weight", "optimizer": "decoupled_muon", "split": [4, 9]},
+        {"modules": "qkv.weight", "optimizer": "decoupled_muon", "split": 3},
         {"role": "matrix", "optimizer": "decoupled_muon"},
     ],
 }
@@ -46,8 +47,11 @@ class Layer(nn.Module):
         self.up, self.down, self.gate = nn.Linear(8, 13), nn.Linear(13, 8), nn.Linear(8, 1)
         self.conv = nn.ConvTranspose1d(8, 8, 3, padding=1)
         self.experts = nn.Parameter(torch.randn(4, 8, 8) / 8)
+        self.qkv, self.heads = nn.Linear(8, 9), 3  # Two ranks cut its second head in two.
 
     def forward(self, x):
+        query, key, value = self.qkv(x).unflatten(-1, (self.heads, 3, 1)).unbind(-2)
+        x = x + (query * key.tanh() * value).mean(-2)
         x = x + self.down(self.up(x).tanh()) * self.gate(x) + self.conv(x.mT).mT
         return x + torch.einsum("bti,eoi->ebto", x, self.experts).tanh().mean(0)
 

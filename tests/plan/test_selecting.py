@@ -142,9 +142,51 @@ def test_a_tied_parameter_goes_by_any_name_with_a_warning_that_names_the_others(
     assert f"also selects {other}.weight" in result.warnings[0]
 
 
-@pytest.mark.parametrize("selector", [["^output", "^tok"], "output|tok", {"role": "head"}])
-def test_reaching_a_tie_by_all_its_names_or_by_its_role_is_silent(selector):
+@pytest.mark.parametrize(
+    "selector",
+    [
+        ["^output", "^tok"],
+        "output|tok",
+        {"role": "embedding"},
+        {"role": ["embedding", "head"]},
+        [{"role": "head"}, {"role": "embedding"}],
+        [{"role": "head"}, {"ndim": 2}],
+        {"role": ["head", "norm"], "exclude": {"role": "embedding"}},
+        {"role": "matrix", "exclude": {"role": "head"}},
+        {"ndim": 2, "exclude": {"role": ["head", "embedding"]}},
+    ],
+)
+def test_a_selector_that_means_both_ends_of_a_tie_or_takes_neither_is_silent(selector):
     assert plan(Decoder(tied=True), disable_grad=selector).warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("block", "verb"),
+    [
+        ({"param_groups": [{"role": "head", "lr_scale": 10}]}, "selects"),
+        ({"param_groups": [{"role": "head", "rows": 0, "lr_scale": 10}]}, "selects"),
+        ({"disable_grad": {"role": ["head", "norm"]}}, "selects"),
+        ({"train_only": [{"role": "head"}, {"layers": 0}]}, "selects"),
+        ({"stages": [{"steps": 2, "train_only": {"role": "head"}}, {"name": "rest"}]}, "selects"),
+        ({"scope": {"role": "head"}}, "selects"),
+        ({"disable_grad": {"ndim": 2, "exclude": {"role": "head"}}}, "excludes"),
+    ],
+)
+def test_the_role_head_warns_that_it_takes_a_tied_embedding(block, verb):
+    (warning,) = plan(Decoder(tied=True), **block).warnings
+    assert f"also {verb} tok_embeddings.weight." in warning and "role: [embedding, head]" in warning
+    assert plan(Decoder(), **block).warnings == ()
+
+
+def test_the_embedding_is_named_also_when_the_tied_head_is_registered_first():
+    model = nn.ModuleDict({"head": nn.Linear(4, 9), "table": nn.Embedding(9, 4)})
+    model.head.weight = model.table.weight
+    assert "also selects table.weight." in plan(model, train_only={"role": "head"}).warnings[0]
+
+
+def test_a_task_head_that_a_tied_model_lacks_is_explained():
+    message = refusal(model=Decoder(tied=True), train_only={"role": "task_head"})
+    assert "tied to tok_embeddings.weight" in message and "role: [embedding, head]" in message
 
 
 def test_excluding_one_name_of_a_tie_warns():
