@@ -38,7 +38,7 @@ class _Outputs(NamedTuple):
     """The result of a projection."""
 
     name: str
-    count: int
+    total: int
     axes: tuple[int, ...] | None
     """The sizes of the axes that its outputs have been reshaped into, if they are known."""
     rank: int = 3
@@ -141,7 +141,7 @@ class _Reader:
         return None
 
     def _values(self, nodes: Sequence[ast.expr], scope: _Scope) -> list[Any]:
-        values = []
+        values: list[Any] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
                 inner = self._value(node.value, scope)
@@ -198,8 +198,8 @@ class _Reader:
         if name in ("view", "reshape"):
             return self._reshape(outputs, last if isinstance(last, list) else args)
         if name == "unflatten" and isinstance(last, list):
-            dim = _size(args[0]) or -1
-            later = list((outputs.axes or ())[dim:][1:]) if dim < 0 else []
+            axis = _size(args[0]) or -1
+            later = list((outputs.axes or ())[axis:][1:]) if axis < 0 else []
             return self._reshape(outputs, [None, None, *last, *later])
         if (
             name == "rearrange"
@@ -223,7 +223,7 @@ class _Reader:
 
     def _reshape(self, outputs: _Outputs, written: list[Any]) -> _Outputs:
         sizes = list(map(_size, written))
-        axes = _last_axes(sizes, outputs.count)
+        axes = _last_axes(sizes, outputs.total)
         at = next((at for at, size in enumerate(written) if isinstance(size, _Multiple)), None)
         if at is not None:
             if axes and len(sizes) - at <= len(axes):
@@ -234,7 +234,7 @@ class _Reader:
                 repeats = 1
             else:
                 before, after = sizes[at - 1], math.prod(size or 0 for size in sizes[at:])
-                repeats = before if before and before > 0 else outputs.count // after if after > 0 else None
+                repeats = before if before and before > 0 else outputs.total // after if after > 0 else None
             self._settle(outputs, written[at].parts, repeats)
         return outputs._replace(axes=axes, rank=len(sizes))
 
@@ -245,7 +245,7 @@ class _Reader:
         taken = [at for at, item in enumerate(items) if ast.unparse(item) not in (":", "...")]
         if taken and (ast.unparse(items[0]) == "..." or len(items) == owner.rank):
             if step := _size(self._value(getattr(items[-1], "step", None), scope)):
-                self._settle(owner, step, owner.count // step)
+                self._settle(owner, step, owner.total // step)
             self._cut(owner, taken[-1] == len(items) - 1, _USUAL_PARTS)
         return None
 
@@ -255,8 +255,8 @@ class _Reader:
         self._settle(outputs, parts, math.prod(axes[: -1 if is_last_axis else -2]) if axes else None)
 
     def _settle(self, outputs: _Outputs, parts: int, repeats: int | None) -> None:
-        fits = repeats and repeats > 0 and outputs.count % repeats == 0
-        self.found.setdefault(outputs.name, Interleaving(outputs.count, parts, repeats if fits else None))
+        fits = repeats and repeats > 0 and outputs.total % repeats == 0
+        self.found.setdefault(outputs.name, Interleaving(outputs.total, parts, repeats if fits else None))
 
 
 def _last_axes(sizes: list[int | None], count: int) -> tuple[int, ...] | None:

@@ -30,10 +30,8 @@ class Treatment(NamedTuple):
         """A view of each matrix. Where they alternate, its outputs are two dimensions, `dim` and the next."""
         sizes = self.sizes(tensor.shape[dim])
         if self.repeats > 1:
-            return tensor.unflatten(dim, (self.repeats, -1)).split(
-                [n // self.repeats for n in sizes], dim + 1
-            )
-        return [tensor] if self.split == 1 else tensor.split(sizes, dim)
+            tensor, dim = torch.unflatten(tensor, dim, (self.repeats, -1)), dim + 1
+        return [tensor] if self.split == 1 else torch.split(tensor, [n // self.repeats for n in sizes], dim)
 
     def scale(self, outputs: int, inputs: int) -> float:
         """What `adjust_lr_fn` multiplies the learning rate by."""

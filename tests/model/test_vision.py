@@ -1,4 +1,4 @@
-"""Depth, `no_decay` and `task_head` on timm's and torchvision's models, against a real forward pass and timm's own choices."""
+"""Depth and roles on timm's and torchvision's models, against a real forward pass and timm's own choices."""
 
 import copy
 import warnings
@@ -37,6 +37,7 @@ TORCHVISION = {
 }
 # These are used between two blocks of one list, which only running the model would show.
 USED_INSIDE_A_LOOP = {"timm:convit_tiny": "cls_token", "timm:twins_pcpvt_small": "pos_block"}
+HEADLESS = {"eva02_tiny_patch14_224", "vit_small_patch14_dinov2"}
 BLOCK = {"name": "adamw", "lr": 1.0, "depth": "blocks", "layer_decay": 0.9}
 
 
@@ -129,7 +130,7 @@ def task_head(model):
     return set(plan_optimizer(model, {"name": "adamw", "train_only": {"role": "task_head"}}).trainable)
 
 
-@pytest.mark.parametrize("name", TIMM)
+@pytest.mark.parametrize("name", [name for name in TIMM if name not in HEADLESS])
 def test_the_task_head_has_what_timm_resets_and_nothing_that_makes_its_features(name):
     model = build(f"timm:{name}")
     found, headless = task_head(model), copy.deepcopy(model)

@@ -129,7 +129,8 @@ def test_each_module_alternates_as_often_as_it_has_heads(cls):
 
 @pytest.mark.parametrize("cls", [PartsThenHeads, ChunksThenHeads, Rearranged])
 def test_consecutive_parts_do_not_alternate(cls):
-    assert repeats(cls()) == [] and not plan_optimizer(cls(), block()).warnings
+    assert repeats(cls()) == []
+    assert not plan_optimizer(cls(), block()).warnings
 
 
 @pytest.mark.parametrize("split", [4, 12, [4] * 12])
@@ -146,7 +147,8 @@ def without_source():
 @pytest.mark.parametrize("make", [HeadsFromTheCaller, without_source])
 def test_an_order_that_the_source_does_not_show_warns_until_sizes_are_given(make):
     (warning,) = plan_optimizer(make(), block()).warnings
-    assert "qkv.weight" in warning and "split: [16, 16, 16]" in warning
+    assert "qkv.weight" in warning
+    assert "split: [16, 16, 16]" in warning
     assert not plan_optimizer(make(), block([16, 16, 16])).warnings
 
 

@@ -174,7 +174,8 @@ def test_a_selector_that_means_both_ends_of_a_tie_or_takes_neither_is_silent(sel
 )
 def test_the_role_head_warns_that_it_takes_a_tied_embedding(block, verb):
     (warning,) = plan(Decoder(tied=True), **block).warnings
-    assert f"also {verb} tok_embeddings.weight." in warning and "role: [embedding, head]" in warning
+    assert f"also {verb} tok_embeddings.weight." in warning
+    assert "role: [embedding, head]" in warning
     assert plan(Decoder(), **block).warnings == ()
 
 
@@ -186,7 +187,8 @@ def test_the_embedding_is_named_also_when_the_tied_head_is_registered_first():
 
 def test_a_task_head_that_a_tied_model_lacks_is_explained():
     message = refusal(model=Decoder(tied=True), train_only={"role": "task_head"})
-    assert "tied to tok_embeddings.weight" in message and "role: [embedding, head]" in message
+    assert "tied to tok_embeddings.weight" in message
+    assert "role: [embedding, head]" in message
 
 
 def test_excluding_one_name_of_a_tie_warns():
