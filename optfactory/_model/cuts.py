@@ -70,7 +70,7 @@ def read_cuts(module: nn.Module, names: Set[str]) -> dict[str, Interleaving]:
     except Exception:  # Code that is beyond this reader must not keep a model from being planned.
         reader.is_readable = False
     if not reader.is_readable:
-        counts = {name: _count_outputs(getattr(module, name, None)) for name in names}
+        counts = {name: count_outputs(getattr(module, name, None)) for name in names}
         return {name: Interleaving(count, _USUAL_PARTS, None) for name, count in counts.items() if count}
     return {name: found for name, found in reader.found.items() if found.repeats != 1}
 
@@ -170,7 +170,7 @@ class _Reader:
         """The result of calling a layer, or of a product with a weight that has its outputs along `dim`."""
         if not isinstance(member, _Member) or member.name not in self._names:
             return None
-        count = _count_outputs(getattr(self._module, member.name, None), dim)
+        count = count_outputs(getattr(self._module, member.name, None), dim)
         return _Outputs(member.name, count, (count,)) if count else None
 
     def _call(self, node: ast.Call, scope: _Scope) -> Any:
@@ -185,7 +185,7 @@ class _Reader:
             owner = self._value(node.func.value, scope)
         if isinstance(owner, _Member) and not owner.name:
             found = self._project(_Member(None, name)) or self.call(name, args, keywords)
-            if found is not None or _count_outputs(getattr(self._module, name, None)):
+            if found is not None or count_outputs(getattr(self._module, name, None)):
                 return found
         if name in ("linear", "matmul", "bmm") and len(args) > 1:
             return self._project(args[1], -2 if name == "linear" else -1)
@@ -301,7 +301,8 @@ def _assign(target: ast.expr, value: Any, scope: _Scope) -> None:
             _assign(item, value[at] if is_paired else None, scope)
 
 
-def _count_outputs(member: object, dim: int = 0) -> int | None:
+def count_outputs(member: object, dim: int = 0) -> int | None:
+    """Of a layer, or of a bare weight that has them along `dim`."""
     if isinstance(member, nn.Parameter):
         return member.shape[dim] if dim and member.ndim > 1 else None
     counts = (getattr(member, name, None) for name in ("out_features", "out_channels", "nf"))

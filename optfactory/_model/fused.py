@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Set
 
 from torch import nn
 
-from optfactory._model.cuts import read_cuts
+from optfactory._model.cuts import count_outputs, read_cuts
 from optfactory._model.info import Interleaving
 from optfactory._model.tree import Part, Tree
 from optfactory._model.words import name_has
 
 _FUSED = re.compile(r"kv|key_?value|c_attn|gate_up", re.IGNORECASE)
+_POSITION = re.compile(r"layer_(id|index|number)")
 
 
 def find_interleavings(tree: Tree, model: nn.Module) -> Iterator[tuple[nn.Parameter, Interleaving]]:
@@ -24,13 +25,28 @@ def find_interleavings(tree: Tree, model: nn.Module) -> Iterator[tuple[nn.Parame
             names[type(part.module)].add(name)
     if not names:
         return
-    # Modules of one kind may differ in their number of heads, so each is read with its own attributes.
+    known: dict[Hashable, dict[str, Interleaving]] = {}
     for module in model.modules():
-        if type(module) in names:
-            for name, interleaving in read_cuts(module, names[type(module)]).items():
-                member = getattr(module, name)
-                for param in member.parameters() if isinstance(member, nn.Module) else [member]:
-                    yield param, interleaving
+        if type(module) not in names:
+            continue
+        if (settings := _settings(module, names[type(module)])) not in known:
+            known[settings] = read_cuts(module, names[type(module)])
+        for name, interleaving in known[settings].items():
+            member = getattr(module, name)
+            for param in member.parameters() if isinstance(member, nn.Module) else [member]:
+                yield param, interleaving
+
+
+def _settings(module: nn.Module, names: Set[str]) -> Hashable:
+    """What a reading depends on. Modules with the same shapes may still differ in their number of heads."""
+    numbers = [
+        item for item in vars(module).items() if isinstance(item[1], int) and not _POSITION.match(item[0])
+    ]
+    members = [getattr(module, name, None) for name in names]
+    sizes = [
+        member.shape if isinstance(member, nn.Parameter) else count_outputs(member) for member in members
+    ]
+    return type(module), id(vars(module).get("config")), *numbers, *sizes
 
 
 def _may_be_fused(part: Part) -> Iterator[str]:

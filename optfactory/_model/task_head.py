@@ -42,8 +42,8 @@ def find_task_head(
             has_tower = any(sites[at] in blocks and not sites[at].part.is_layer for at in before)
             found.update(() if has_tower else before, range(spans[backbone].stop, spans[owner].stop))
             backbones.update(spans[backbone])
-    in_blocks, ends = ([at for at, site in enumerate(sites) if site in kind] for kind in (blocks, outputs))
-    reading = _Reading(sites, modules, spans, in_blocks, set(ends), path)
+    in_blocks, ends = ({at for at, site in enumerate(sites) if site in kind} for kind in (blocks, outputs))
+    reading = _Reading(sites, modules, spans, in_blocks, ends, path)
     if found or not backbones:
         found |= reading.task_head() - backbones
     else:  # The model keeps its heads inside the backbone, or its user has added them around it.
@@ -59,13 +59,13 @@ class _Reading:
         sites: Sequence[Site],
         modules: dict[str, Part],
         spans: dict[str, range],
-        blocks: list[int],
+        blocks: set[int],
         outputs: set[int],
         path: str,
     ) -> None:
         self._sites, self._modules, self._outputs = sites, modules, outputs
         self._spans = {inner: span for inner, span in spans.items() if inner != path}
-        self._blocks = blocks
+        self._blocks, self._first_block = blocks, min(blocks, default=len(sites))
 
     def heads(self) -> set[int]:
         """The output layers, and all of the modules that are heads as a whole."""
@@ -83,9 +83,10 @@ class _Reading:
             return set()
         # The backbone's layers stand beside the head's. Its last convolutions, and the norm or pooler after
         # them, are its own: the head starts with a linear layer.
+        last_output = max(self._outputs)
         ends = [self._spans[tower].stop] if tower else []
-        ends += [at + 1 for at in body if at < max(self._outputs) and _extracts_features(self._sites[at])]
-        between = range(max(ends, default=len(self._sites)), max(self._outputs))
+        ends += [at + 1 for at in body if at < last_output and _extracts_features(self._sites[at])]
+        between = range(max(ends, default=len(self._sites)), last_output)
         return heads | set(dropwhile(lambda at: at not in heads and not _is_linear(self._sites[at]), between))
 
     def _is_head(self, path: str) -> bool:
@@ -97,9 +98,8 @@ class _Reading:
             return True
         if self._outputs.isdisjoint(span):
             return False
-        has_blocks = any(at in span and self._is_in_composite_block(at) for at in self._blocks)
-        follows_blocks = bool(self._blocks) and self._blocks[0] < span.start
-        return name_has(name, "task") or (follows_blocks and not has_blocks)
+        has_blocks = any(at in self._blocks and self._is_in_composite_block(at) for at in span)
+        return name_has(name, "task") or (self._first_block < span.start and not has_blocks)
 
     def _is_in_composite_block(self, at: int) -> bool:
         """A numbered layer of a `Sequential` counts as a block too, but is a site of its own."""
@@ -112,8 +112,8 @@ class _Reading:
         first = next((path for path in free if not self._spans[path].start), "")
         if self._outputs and name_has(first.rpartition(".")[2], "backbone"):
             return first
-        if in_blocks := set(body).intersection(self._blocks):
-            return next((path for path in free if max(in_blocks) in self._spans[path]), None)
+        if (last := max(self._blocks.intersection(body), default=None)) is not None:
+            return next((path for path in free if last in self._spans[path]), None)
         # Without blocks, a first module is more than a stem if it holds most of the layers.
         return (
             first if first in self._modules and first and 2 * len(self._spans[first]) >= len(body) else None
