@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Set
+from collections.abc import Iterator, Set
 
 from torch import nn
 
@@ -25,7 +25,7 @@ def find_interleavings(tree: Tree, model: nn.Module) -> Iterator[tuple[nn.Parame
             names[type(part.module)].add(name)
     if not names:
         return
-    known: dict[Hashable, dict[str, Interleaving]] = {}
+    known: dict[tuple[object, ...], dict[str, Interleaving]] = {}
     for module in model.modules():
         if type(module) not in names:
             continue
@@ -37,7 +37,7 @@ def find_interleavings(tree: Tree, model: nn.Module) -> Iterator[tuple[nn.Parame
                 yield param, interleaving
 
 
-def _settings(module: nn.Module, names: Set[str]) -> Hashable:
+def _settings(module: nn.Module, names: Set[str]) -> tuple[object, ...]:
     """What a reading depends on. Modules with the same shapes may still differ in their number of heads."""
     numbers = [
         item for item in vars(module).items() if isinstance(item[1], int) and not _POSITION.match(item[0])
