@@ -5,6 +5,6 @@ optimizer:
   lr: 1e-2
   rounding: stochastic
   weight_decay: 0
-  train_only: {role: head}
+  train_only: {role: task_head}   # in however many layers; role: head is only the last
   freeze_norm_stats: true
   drop_frozen: true
