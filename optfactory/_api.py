@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,7 @@ from optfactory._runtime.runtime import Runtime
 from optfactory._source.interpolation import Cursor, Resolver
 from optfactory._source.layering import load_block
 from optfactory._source.nodes import Node, from_python
+from optfactory._source.trainer_fields import TrainerFields
 from optfactory._spec import values
 from optfactory._spec.durations import Duration
 from optfactory._spec.keys import known_keys, plain_scalar
@@ -75,11 +76,15 @@ def build_block(
     runtime: Runtime,
     whole: nn.Module | None = None,
     keywords: Mapping[str, Any] = {},
+    review: Callable[[Decisions], None] | None = None,
 ) -> Optimizer:
+    """`review` is shown the decisions before anything is changed."""
     model = as_module(model, may_be_parts=whole is not None)
     decisions, params = _decide(model, block, problems, runtime, whole, keywords)
     for warning in decisions.warnings:
         warn(warning)
+    if review:
+        review(decisions)
     optimizer = build(decisions, model, params, runtime, is_part=whole is not None)
     is_first_rank = dist.get_rank() == 0 if is_distributed() else os.environ.get("RANK", "0") == "0"
     if is_first_rank and _logger.isEnabledFor(logging.INFO):
@@ -120,10 +125,13 @@ def plan_block(
 
 
 def load_config(*paths: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """The optimizer block as a plain dict, from files and then `key=value` overrides, later over earlier."""
+    """The optimizer block as a plain dict, from files and then `key=value` overrides, later over earlier.
+
+    Interpolations are resolved, but for `${trainer:NAME}`, which stays for transformers' adapter to read.
+    """
     problems = Problems()
     overrides = [overrides] if isinstance(overrides, str) else overrides or ()
-    block = load_block(paths, overrides, _KNOWN_KEYS, problems)
+    block = load_block(paths, overrides, _KNOWN_KEYS, problems, TrainerFields(come_later=True))
     with problems.collecting():
         config: dict[str, Any] = block.plain(plain_scalar)
     problems.raise_errors()
@@ -188,16 +196,20 @@ def _decide(
     return decide(spec, inventory, problems, runtime.read_length), params
 
 
-def block_of(cfg: Any, optimizer_config: Any, name: Any, problems: Problems) -> Node:
+def block_of(
+    cfg: Any, optimizer_config: Any, name: Any, problems: Problems, trainer: TrainerFields | None = None
+) -> Node:
     if optimizer_config is None and name is None:
         if cfg is None:
             raise TypeError("Give a config, or an optimizer's name and its optimizer_config.")
         is_name = isinstance(cfg, str) and cfg.isidentifier() and not os.path.exists(cfg)
         if not is_name:
-            return load_block([cfg], (), _KNOWN_KEYS, problems)
+            return load_block([cfg], (), _KNOWN_KEYS, problems, trainer)
     if cfg is not None and name is not None:
         raise TypeError("Give either a config or a name, not both.")
-    block = load_block([{} if optimizer_config is None else optimizer_config], (), _KNOWN_KEYS, problems)
+    block = load_block(
+        [{} if optimizer_config is None else optimizer_config], (), _KNOWN_KEYS, problems, trainer
+    )
     if cfg is None and name is None:
         return block
     if not isinstance(name := cfg if name is None else name, str):

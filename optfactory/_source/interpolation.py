@@ -8,6 +8,7 @@ resolvers such as `oc.env`, on arguments that are already resolved.
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from optfactory._problems import Place, did_you_mean, nearest, quoted
 from optfactory._source import limits
 from optfactory._source.nodes import Borrowed, Node, Unreadable, from_python
 from optfactory._source.reading import read_value
+from optfactory._source.trainer_fields import RunFraction, TrainerFields
 
 _OPENING = re.compile(r"(?<!\\)(\\*)\$\{")
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?\.*(\w[\w.-]{0,200})(?![\w.-]{0,200}:)")
@@ -59,7 +61,8 @@ class _DanglingError(_AbsentError):
 
 
 class Resolver:
-    def __init__(self) -> None:
+    def __init__(self, trainer: TrainerFields | None = None) -> None:
+        self._trainer = trainer or TrainerFields()
         self._spent: Counter[tuple[str, str]] = Counter()
         self._copies: dict[int, Node] = {}
         self._originals: dict[int, Any] = {}
@@ -91,6 +94,10 @@ class Resolver:
             return None
         except _BrokenError as broken:
             raise replace(cursor.node.place, path=".".join(keys)).error(*broken.args) from None
+
+    def is_postponed(self, node: Node) -> bool:
+        """Whether a resolved value still waits for a Trainer's fields."""
+        return self._trainer.come_later and isinstance(node.value, str) and "${trainer:" in node.value
 
     def _follow(self, cursor: Cursor, depth: int, place: Place) -> Cursor:
         """What `cursor` stands for: a container, or a scalar with its interpolations filled in."""
@@ -130,7 +137,8 @@ class Resolver:
             if isinstance(piece, Cursor):
                 if isinstance(piece.node.value, Unreadable | dict | list):
                     raise _BrokenError(f"{piece.node.describe()} cannot be interpolated into text.")
-                piece = piece.node.text or str(piece.node.value)
+                typed = None if isinstance(piece.node, RunFraction) else piece.node.text
+                piece = typed or str(piece.node.value)
             self._spend("characters", len(piece), place)
             text.append(piece)
         return "".join(text)
@@ -147,6 +155,12 @@ class Resolver:
                 self._join(self._pieces(body, cursor, depth, place), place), cursor, depth, place
             )
         name, arguments = call[1], body[call.end() :]
+        if name == "trainer" and not _is_registered(name):
+            field = self._join(self._pieces(arguments, cursor, depth, place), place).strip(" '\"")
+            node = self._trainer.get(field, place)
+            if isinstance(node.value, Unreadable):
+                raise _BrokenError(node.value.cause, node.value.hint)
+            return Cursor(node)
         if name == "oc.select":
             key, has_default, default = arguments.partition(",")
             try:
@@ -157,6 +171,8 @@ class Resolver:
                 name, arguments = "oc.select", f"absent,{default}" if has_default else "absent"
         elif name == "oc.decode":
             decoded = self._call("oc.select", f"absent,{arguments}", cursor, depth, place)
+            if self.is_postponed(decoded):
+                return Cursor(decoded.holding("${oc.decode:" + decoded.read() + "}"))
             return Cursor(read_value(decoded.value, place) if isinstance(decoded.value, str) else decoded)
         elif name.startswith("oc.") and name != "oc.env":
             raise _BrokenError(f"the resolver {name} is not supported in the optimizer block.")
@@ -193,7 +209,10 @@ class Resolver:
         self._spend("resolver calls in one value", 1, place, account=place.path)
         scratch: dict[str, Any] = {}
         text = ""
-        for piece in self._pieces(arguments, cursor, depth, place):
+        pieces = self._pieces(arguments, cursor, depth, place)
+        if any(isinstance(piece, Cursor) and self.is_postponed(piece.node) for piece in pieces):
+            return Node("${" + f"{name}:{self._join(pieces, place)}" + "}", place)
+        for piece in pieces:
             if isinstance(piece, Cursor):
                 key = f"argument{len(scratch)}"
                 scratch[key] = self.resolve(piece, place, depth + 1).plain()
@@ -245,6 +264,11 @@ def references(*roots: Node) -> set[tuple[str, ...]]:
         elif isinstance(value, str):
             texts.add(value)
     return {tuple(path.split(".")) for text in texts for path in _REFERENCE.findall(text)}
+
+
+def _is_registered(name: str) -> bool:
+    """Whether the program has given OmegaConf a resolver of that name, which then wins over ours."""
+    return "omegaconf" in sys.modules and bool(sys.modules["omegaconf"].OmegaConf.has_resolver(name))
 
 
 def _split(text: str) -> Iterator[tuple[str, bool]]:

@@ -13,6 +13,7 @@ from optfactory._source.interpolation import Cursor, Resolver, references
 from optfactory._source.locating import BLOCK_PATHS, Path, check_indentation, locate, path_from
 from optfactory._source.nodes import Node, from_python
 from optfactory._source.reading import read_file, read_value
+from optfactory._source.trainer_fields import TrainerFields
 
 # How Hydra and torchtune name a class, and what Hydra says of how to call it.
 _CLASS_KEYS = ("_target_", "_component_")
@@ -33,22 +34,27 @@ class KnownKeys(NamedTuple):
 
 
 def load_block(
-    sources: Iterable[Any], overrides: Iterable[str], known: KnownKeys, problems: Problems
+    sources: Iterable[Any],
+    overrides: Iterable[str],
+    known: KnownKeys,
+    problems: Problems,
+    trainer: TrainerFields | None = None,
 ) -> Node:
     """The block, with its interpolations resolved. A source is a path or a mapping."""
-    layers = _Layers(known, problems)
+    layers = _Layers(known, problems, trainer)
     for source in sources:
         layers.add_config(read_file(source) if isinstance(source, str | os.PathLike) else from_python(source))
     for override in overrides:
         layers.add_override(override)
-    return Resolver().resolve(layers.cursor(), Place())
+    return Resolver(trainer).resolve(layers.cursor(), Place())
 
 
 class _Layers:
     """The block so far, and the training config around it, which interpolations may refer to."""
 
-    def __init__(self, known: KnownKeys, problems: Problems) -> None:
+    def __init__(self, known: KnownKeys, problems: Problems, trainer: TrainerFields | None) -> None:
         self._known = known
+        self._trainer = trainer
         self._ours_alone = {*known.of_block} - {*known.shared}
         self._problems = problems
         self._block = Node({}, Place())
@@ -67,7 +73,7 @@ class _Layers:
         return Cursor(self._block, tuple(parents))
 
     def add_config(self, root: Node) -> None:
-        resolver = Resolver()
+        resolver = Resolver(self._trainer)
         path, written = locate(root, resolver)
         target = resolver.find(written, ()) or written
         # A block that is borrowed from a DictConfig takes its meaning from there, so it is resolved now.
@@ -196,8 +202,9 @@ class _Layers:
     def _name(self) -> Node | None:
         if not (cursor := self.cursor().child("name")):
             return None
-        name = Resolver().resolve(cursor, Place("name"))
-        return name if isinstance(name.value, str) else None
+        resolver = Resolver(self._trainer)
+        name = resolver.resolve(cursor, Place("name"))
+        return name if isinstance(name.value, str) and not resolver.is_postponed(name) else None
 
 
 def _with_name(block: Node) -> Node:
