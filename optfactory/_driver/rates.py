@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from optfactory._problems import printable
+from optfactory._runtime.discovery import calls_from
 from optfactory._timeline.timeline import StepPlan
 from optfactory.optim._groups import group_labels
 from optfactory.optim._options import Group
@@ -45,6 +46,17 @@ def refuse_second_scheduler(groups: Sequence[Group], written: dict[str, float]) 
         if not any(math.isclose(found, rate, rel_tol=1e-5) for rate in allowed):
             raise RuntimeError(
                 f"The schedule gave group {printable(label)} the rate {written[label]:.6g}, and other code "
-                f"has changed that to {found:.6g}. A run has one schedule: remove the scheduler, or the block's "
-                "schedule. To change the rate that the schedule multiplies, set group['initial_lr']."
+                f"has changed that to {found:.6g}. A run has one schedule: {_how_to_keep_one()} "
+                "To change the rate that the schedule multiplies, set group['initial_lr']."
             )
+
+
+def _how_to_keep_one() -> str:
+    """transformers' Trainer makes a scheduler unasked, so its user may have none to remove."""
+    if calls_from("transformers.trainer"):
+        return (
+            "transformers' Trainer steps a scheduler too, and makes one if it is given none. Make the Trainer "
+            "without optimizers=, and call optfactory.integrations.transformers.configure_optimizer(trainer, cfg), "
+            "which leaves the rates to the block."
+        )
+    return "remove the scheduler, or the block's schedule."
