@@ -33,7 +33,8 @@ test-triton: .venv-composer/ready
 # This environment has the oldest transformers, so that adapter's tests run here too.
 test-foundry: .venv-foundry/ready
 	.venv-foundry/bin/python -m pytest -m "not hf_fsdp" \
-		$(addprefix tests/integrations/test_,foundry.py transformers.py transformers_recipe.py trl.py) $(ARGS)
+		$(addprefix tests/integrations/test_,foundry.py transformers.py transformers_recipe.py trl.py) \
+		$(addprefix tests/integrations/test_,training_arguments.py trainer_subclasses.py) $(ARGS)
 
 test-deepspeed: .venv-deepspeed/ready
 	.venv-deepspeed/bin/python -m pytest -m "deepspeed or trl or hf_fsdp" \
@@ -106,7 +107,7 @@ TORCH = torch==2.13.0
 
 .venv-newest/ready: setup.py requirements/common.txt
 	$(VENV)
-	$(INSTALL) -r requirements/common.txt timm torchao -e .
+	$(INSTALL) -r requirements/common.txt timm torchao optuna "sentence-transformers[train]" -e .
 	touch $@
 
 .venv-demo/ready: setup.py

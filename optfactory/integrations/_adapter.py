@@ -5,6 +5,7 @@ An adapter states its trainer as a `Runtime`, builds with that, and asks an `Opt
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -22,18 +23,23 @@ from optfactory._driver.features import needs_of, refuse_what_lacks
 from optfactory._driver.methods import driven
 from optfactory._explain.plan import Plan
 from optfactory._model.inventory import named_parameters
+from optfactory._plan.decisions import Decisions
 from optfactory._problems import ConfigError, Place, Problems, some, warn
 from optfactory._runtime import engines
 from optfactory._runtime.discovery import callers
 from optfactory._runtime.needs import Capability, Obstacle
 from optfactory._runtime.runtime import Runtime
+from optfactory._source.interpolation import Cursor, Resolver
+from optfactory._source.trainer_fields import TrainerFields
+from optfactory._spec import values
 from optfactory._spec.durations import RunLength
 from optfactory._timeline.length_checks import checked_length
 from optfactory._timeline.progress import Progress
-from optfactory._torch_private import ddp_detach
+from optfactory._torch_private import ddp_detach, members
 from optfactory.optim._groups import entries, group_labels
 
 __all__ = [
+    "Block",
     "Capability",
     "Config",
     "ConfigError",
@@ -55,9 +61,12 @@ __all__ = [
     "foreign_load_planner",
     "is_ours",
     "list_optimizers",
+    "members",
+    "named_parameters",
     "plan",
     "some",
     "warn",
+    "with_member",
 ]
 
 # For each model, the flags that its stages or rows switch, as they were before the build. They go by name: FSDP2
@@ -65,24 +74,82 @@ __all__ = [
 _own_flags: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
 
 
-def plan(model: nn.Module, cfg: Config, runtime: Runtime) -> Plan:
-    problems = Problems()
-    return plan_block(model, block_of(cfg, None, None, problems), problems, runtime)
+class Block:
+    """A config that has been read, with `trainer_fields` as the values of `${trainer:NAME}`."""
+
+    def __init__(self, cfg: Config, trainer_fields: Mapping[str, Any]) -> None:
+        self._trainer, self._problems = TrainerFields(trainer_fields), Problems()
+        self._node = block_of(cfg, None, None, self._problems, self._trainer)
+
+    def reads(self, field: str) -> bool:
+        return field in self._trainer.read
+
+    def number(self, *path: str) -> float | None:
+        """The number that is written at a path such as `"betas", "0"`, if any."""
+        try:
+            found = Resolver().find(Cursor(self._node), path)
+            return float(values.number().read(found.node)) if found else None
+        except ConfigError:
+            return None
+
+    def _warn_of_default_rate(self, decisions: Decisions) -> None:
+        """A user who gives no `lr` expects the trainer's."""
+        for group in decisions.groups:
+            settings, names = group.settings, (decisions.inventory.params[at].name for at in group.members)
+            rate = None if "lr" in settings.given else settings.options.get("lr")
+            # An algorithm that finds its own step size, such as Prodigy, has a default of 1 or None.
+            if (
+                rate
+                and rate < 1
+                and settings.algorithm.trains
+                and {*names} - decisions.timeline.never_trained
+            ):
+                warn(
+                    group.place.say(
+                        f"the config has no lr, so {settings.algorithm.name} takes its own default, {rate:g}, "
+                        "and not the Trainer's learning rate.",
+                        "Write lr: ${trainer:learning_rate}, or a number.",
+                    )
+                )
+                return
 
 
-def build(model: nn.Module, cfg: Config, runtime: Runtime, name: str | None = None) -> Optimizer:
+def plan(model: nn.Module, block: Block, runtime: Runtime) -> Plan:
+    return plan_block(model, block._node, copy.deepcopy(block._problems), runtime)
+
+
+def build(model: nn.Module, cfg: Config | Block, runtime: Runtime, name: str | None = None) -> Optimizer:
     """What cannot run under `runtime` is a `ConfigError`, and then the model is as it was."""
+    if isinstance(cfg, Block):
+        problems = copy.deepcopy(cfg._problems)
+        return build_block(model, cfg._node, problems, runtime, review=cfg._warn_of_default_rate)
     problems = Problems()
     block = block_of(name, cfg, None, problems) if name else block_of(cfg, None, None, problems)
     return build_block(model, block, problems, runtime)
 
 
-def build_afresh(model: nn.Module, cfg: Config, runtime: Runtime) -> Optimizer:
+class _WithMember(nn.Module):
+    """The inventory takes it for a wrapper, like torch.compile's, so the model's parameters keep their names."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._orig_mod = model
+
+
+def with_member(model: nn.Module, name: str, member: nn.Module) -> nn.Module:
+    """A model to build for, which has one more submodule than `model`. That itself stays as it is."""
+    joined = _WithMember(model)
+    joined.add_module(name, member)
+    return joined
+
+
+def build_afresh(model: nn.Module, cfg: Config | Block, runtime: Runtime) -> Optimizer:
     """Build as if for the first time, for a trainer that builds again for each fit.
 
     Otherwise what the last fit's stage left frozen would pass for the model's own choice, and never train.
     """
-    params, earlier = named_parameters(model), _own_flags.get(model, {})
+    owner = model._orig_mod if isinstance(model, _WithMember) else model
+    params, earlier = named_parameters(model), _own_flags.get(owner, {})
     found = {name: param.requires_grad for name, param in params.items()}
     _set_flags(params, earlier)
     try:
@@ -96,7 +163,7 @@ def build_afresh(model: nn.Module, cfg: Config, runtime: Runtime) -> Optimizer:
     thawed_for_rows = {
         name for rows in setup.timeline.rows.values() for name in rows if not own.get(name, True)
     }
-    _own_flags[model] = {
+    _own_flags[owner] = {
         name: own[name] for name in setup.timeline.sometimes_frozen | thawed_for_rows | of_other_scopes
     }
     return optimizer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from optfactory.integrations._adapter import Config, ConfigError, Place, Plan, Runtime, plan, some
+from optfactory.integrations._adapter import Block, ConfigError, Place, Plan, Runtime, plan, some
 
 _FLAT = "_flat_param"
 _PLACE = Place("use_orig_params")
@@ -12,16 +12,16 @@ _CAUSE = "without it FSDP1 joins each unit's weights into flat parameters"
 _ADVICE = "Set use_orig_params: true in the FSDP config, or use FSDP2."
 
 
-def plan_without_length(model: nn.Module, cfg: Config) -> Plan:
-    return plan(model, cfg, Runtime(read_length=None))
+def plan_without_length(model: nn.Module, block: Block) -> Plan:
+    return plan(model, block, Runtime(read_length=None))
 
 
-def check_flat_parameters(meant: Plan, wrapped: nn.Module, cfg: Config) -> None:
-    """Raise unless `cfg` does to the wrapped model what it was `meant` to do before the wrapping."""
+def check_flat_parameters(meant: Plan, wrapped: nn.Module, block: Block) -> None:
+    """Raise unless `block` does to the wrapped model what it was `meant` to do before the wrapping."""
     if meant.stages:
         raise _PLACE.error(f"{_CAUSE}, which cannot follow stages.", _ADVICE)
     try:
-        found = _treatments(plan_without_length(wrapped, cfg))
+        found = _treatments(plan_without_length(wrapped, block))
     except ConfigError as error:
         raise _PLACE.error(
             f"{_CAUSE}, in which the config no longer finds what it names.", _ADVICE

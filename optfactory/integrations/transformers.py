@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from transformers.trainer_utils import has_length
 
 from optfactory.integrations import _deepspeed
 from optfactory.integrations._adapter import (
+    Block,
     Config,
     NewStats,
     OptimizerView,
@@ -25,59 +26,46 @@ from optfactory.integrations._adapter import (
     all_stages_trainable,
     build_afresh,
     is_ours,
-    warn,
 )
 from optfactory.integrations._flat import check_flat_parameters, plan_without_length
+from optfactory.integrations._loss_weights import LossWeights, has_loss_module
+from optfactory.integrations._subclasses import warn_of_bypassed_optimizer, warn_of_bypassed_scheduler
+from optfactory.integrations._training_arguments import IgnoredArguments, read_block
 
 __all__ = ["configure_optimizer"]
-
-_OF_OPTIMIZER = (
-    "learning_rate",
-    "weight_decay",
-    "adam_beta1",
-    "adam_beta2",
-    "adam_epsilon",
-    "optim",
-    "optim_args",
-)
-_OF_SCHEDULE = ("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio")
 
 
 def configure_optimizer(trainer: Trainer, cfg: Config) -> None:
     """Have `trainer` build its optimizer from `cfg` when training starts, and log its rates and `step_stats`.
 
     The schedule and the gradient clipping come from its `TrainingArguments` only where `cfg` has none.
+    `${trainer:NAME}` in `cfg` is that field of the arguments. It is read at each build, so each trial of
+    `hyperparameter_search` gets its own value.
+
+    A `ConfigWarning` names the arguments that are ignored, and what a subclass's own optimizer code would have
+    done differently. Under sentence-transformers the loss's weights train too, with names that start with `loss.`.
     """
     has_builder = trainer.optimizer_cls_and_kwargs is not None or "create_optimizer" in vars(trainer)
     if trainer.optimizer is not None or has_builder:
-        raise ValueError("This Trainer already has an optimizer, or a class to make one from.")
-    _warn_of_ignored(trainer.args, "The optimizer comes from its config", _OF_OPTIMIZER)
+        raise ValueError(
+            "This Trainer already has an optimizer, or a class to make one from. Make it without optimizers= and "
+            "optimizer_cls_and_kwargs=, and call configure_optimizer once."
+        )
+    ignored = IgnoredArguments(trainer)
+    ignored.warn_before_build(cfg)
     if config := _deepspeed_config(trainer):
         _deepspeed.adapt_config(config)
-    adapter = _Adapter(trainer, cfg)
+    adapter = _Adapter(trainer, cfg, ignored)
     vars(trainer).update(
         create_optimizer=adapter.create_optimizer,
         create_scheduler=adapter.scheduling(trainer.create_scheduler),
         set_initial_training_values=adapter.noting_length(trainer.set_initial_training_values),
         compute_loss=adapter.holding_frozen(trainer.compute_loss),
     )
+    if adapter.loss_weights:
+        adapter.loss_weights.attach()
     # It goes first, so that the callbacks that report the logs find the rates in them.
     trainer.callback_handler.callbacks.insert(0, adapter)
-
-
-def _warn_of_ignored(
-    args: TrainingArguments, cause: str, keys: Iterable[str], harmless: Container[Any] = ()
-) -> None:
-    """Of those arguments that the user has changed, as far as their values show."""
-    fields = args.__dataclass_fields__
-    values = {key: getattr(args, key) for key in keys if key in fields}
-    changed = [
-        f"{key}={getattr(value, 'value', value)}"
-        for key, value in values.items()
-        if value != fields[key].default and value not in harmless
-    ]
-    if changed:
-        warn(f"{cause}, so these TrainingArguments are ignored: {', '.join(changed)}.")
 
 
 def _fsdp1_plugin(trainer: Trainer) -> Any:
@@ -87,6 +75,12 @@ def _fsdp1_plugin(trainer: Trainer) -> Any:
 
 def _deepspeed_config(trainer: Trainer) -> dict[str, Any]:
     return trainer.accelerator.state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else {}
+
+
+def _restore_max_grad_norm(args: TrainingArguments, ours: float, own: float) -> None:
+    """The arguments may serve another run. After one that raised, the next trial may have set its value already."""
+    if args.max_grad_norm == ours:
+        args.max_grad_norm = own
 
 
 def _do_nothing() -> None:
@@ -101,12 +95,18 @@ class _BlocksRates(LRScheduler):
 
 
 class _Adapter(TrainerCallback):
-    def __init__(self, trainer: Trainer, cfg: Config) -> None:
+    def __init__(self, trainer: Trainer, cfg: Config, ignored: IgnoredArguments) -> None:
         self._trainer = trainer
         self._cfg = cfg
+        self._ignored = ignored
+        # These engines see only the model, so there the loss's weights stay out, and draw a subclass's warning.
+        has_engine = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        self.loss_weights = LossWeights(trainer) if has_loss_module(trainer) and not has_engine else None
         model: Any = trainer.model
         flattens = (plugin := _fsdp1_plugin(trainer)) and not plugin.use_orig_params
-        self._plan_before_flattening = plan_without_length(model, cfg) if flattens else None
+        self._plan_before_flattening = (
+            plan_without_length(model, read_block(cfg, trainer.args)) if flattens else None
+        )
         self._until_training, self._while_training = ExitStack(), ExitStack()
         self._length = RunLength(trainer.args.max_steps if trainer.args.max_steps > 0 else None)
         self._has_schedule = False
@@ -120,7 +120,9 @@ class _Adapter(TrainerCallback):
         trainer: Any = self._trainer
         if trainer.optimizer is None:
             self._until_training.close()
-            optimizer = self._build(trainer.model if model is None else model)
+            self._while_training.close()
+            model = trainer.model if model is None else model
+            optimizer = self._build(model, read_block(self._cfg, trainer.args))
             if OptimizerView(optimizer).switches_parameters:
                 # Version 4 makes Accelerate's handler from this argument later, and version 5 has made it.
                 trainer.args.ddp_find_unused_parameters = True
@@ -130,23 +132,25 @@ class _Adapter(TrainerCallback):
             trainer.optimizer = optimizer
         return Trainer.create_optimizer(trainer)  # With an optimizer in place, it only adds wrappers.
 
-    def _build(self, model: nn.Module) -> Optimizer:
+    def _build(self, model: nn.Module, block: Block) -> Optimizer:
         if self._plan_before_flattening:
-            check_flat_parameters(self._plan_before_flattening, model, self._cfg)
-        self._while_training.close()
+            check_flat_parameters(self._plan_before_flattening, model, block)
         args, config, runtime = self._trainer.args, _deepspeed_config(self._trainer), Runtime()
         if config:
             runtime = _deepspeed.runtime_under(config)
         elif _fsdp1_plugin(self._trainer):  # It knows where its shards are, so it does the clipping.
             runtime = Runtime(takes_over=frozenset({"clip_grad_norm"}))
         runtime = replace(runtime, read_length=lambda: self._length)
-        view = OptimizerView(build_afresh(model, self._cfg, runtime))
+        trained = self.loss_weights.join(model) if self.loss_weights else model
+        view = OptimizerView(build_afresh(trained, block, runtime))
+        self._ignored.warn_after_build(block, view)
+        with all_stages_trainable(view.optimizer):
+            warn_of_bypassed_optimizer(self._trainer, block, trained, view.optimizer)
         self._is_peft_model = hasattr(model, "peft_config")
         self._has_schedule = view.setting("schedule")
         if self._has_schedule:
-            _warn_of_ignored(args, "The config has a schedule", _OF_SCHEDULE, (None, 0, {}, "constant"))
+            warn_of_bypassed_scheduler(self._trainer, block)
         if limit := view.setting("clip_grad_norm"):
-            _warn_of_ignored(args, "The config has clip_grad_norm", ["max_grad_norm"], (None, 0, limit))
             if config:
                 config["gradient_clipping"] = limit
         elif (
@@ -214,9 +218,9 @@ class _Adapter(TrainerCallback):
         view.check_step_count(state.global_step)
         self._stats = NewStats(view.optimizer)
         if view.applies("clip_grad_norm") or view.setting("clip_grad_norm"):
-            # The arguments may serve another trainer afterwards.
-            self._while_training.callback(setattr, args, "max_grad_norm", args.max_grad_norm)
-            args.max_grad_norm = 0.0 if view.applies("clip_grad_norm") else view.setting("clip_grad_norm")
+            limit = 0.0 if view.applies("clip_grad_norm") else view.setting("clip_grad_norm")
+            self._while_training.callback(_restore_max_grad_norm, args, limit, args.max_grad_norm)
+            args.max_grad_norm = limit
         if self._is_peft_model:
             self._refreeze = view.refreezer()
 

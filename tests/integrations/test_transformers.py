@@ -128,7 +128,7 @@ def test_a_pretrained_model_with_tied_weights_and_model_init(tmp_path):
     trainer = Trainer(
         model_init=make, args=args, train_dataset=[{"input_ids": r, "labels": r} for r in rows()]
     )
-    configure_optimizer(trainer, {"name": "decoupled_lionw", "stages": stages})
+    configure_optimizer(trainer, {"name": "decoupled_lionw", "lr": 1e-4, "stages": stages})
     for _ in range(2):
         trainer.train()
         expected = {name for name in weights(make()) if name.startswith(("transformer.h.1", "transformer.w"))}
