@@ -19,6 +19,7 @@ import yaml
 import optfactory
 from optfactory._cli import main
 from optfactory._spec.keys import BLOCK_KEYS, RULE_KEYS, STAGE_KEYS
+from optfactory.integrations._adapter import Block, RunLength, Runtime, plan
 from tests.models import Decoder
 
 ROOT = Path(__file__).parents[1]
@@ -29,6 +30,16 @@ BLOCK = re.compile(r"^(?:<!-- ([^\n]*) -->\n+)?```(\w+)\n(.*?)^```", re.MULTILIN
 def is_quoted_from(code, path):
     lines, length = path.read_text().splitlines(keepends=True), code.count("\n")
     return any(textwrap.dedent("".join(lines[at : at + length])) == code for at in range(len(lines)))
+
+
+def plan_of(config):
+    """A block that reads the Trainer's arguments is planned as under a Trainer."""
+    if "${trainer:" not in str(config):
+        return optfactory.plan_optimizer(Decoder(), config)
+    from transformers import TrainingArguments
+
+    block = Block(config, vars(TrainingArguments("out", use_cpu=True, report_to="none")))
+    return plan(Decoder(), block, Runtime(read_length=lambda: RunLength(1000, 100)))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -46,7 +57,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         elif language == "yaml" and (file := re.match(r"# (\S+\.yaml)\n", code)):
             Path(file[1]).write_text(code)
         elif language == "yaml" and "name" in yaml.safe_load(code):
-            assert optfactory.plan_optimizer(Decoder(), yaml.safe_load(code)).warnings == ()
+            assert plan_of(yaml.safe_load(code)).warnings == ()
         elif language == "sh":
             for line in re.findall(r"^optfactory (.*)", code, re.MULTILINE):
                 assert main(shlex.split(line, comments=True)) == 0
