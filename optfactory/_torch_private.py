@@ -227,3 +227,8 @@ def _fsdp2_units(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     units = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
     return [unit for unit in units if unit]
+
+
+def sparse_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse tensor's indices and values. The public calls need `coalesce()` first, which waits for a GPU."""
+    return tensor._indices(), tensor._values()

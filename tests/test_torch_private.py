@@ -190,6 +190,13 @@ def test_a_gathered_parameter_leads_back_to_its_shard():
     assert run_on_ranks(gathered_and_sharded) == [({}, False, True)] * 2
 
 
+def test_sparse_entries_need_no_coalescing():
+    table = nn.Embedding(5, 1, sparse=True)
+    table(torch.tensor([3, 1, 3])).sum().backward()
+    indices, values = private.sparse_entries(table.weight.grad)
+    assert (indices.tolist(), values.tolist()) == ([[3, 1, 3]], [[1], [1], [1]])
+
+
 def sum_after_skipped_collectives():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Shard

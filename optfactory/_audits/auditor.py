@@ -12,6 +12,7 @@ from optfactory._audits.gradients import GradientAudit
 from optfactory._audits.model import ModelAudit
 from optfactory._audits.moments import MomentAudit
 from optfactory._audits.rates import RateAudit
+from optfactory._audits.rows import RowAudit
 from optfactory._problems import warn
 
 
@@ -19,7 +20,7 @@ class Auditor:
     def __init__(self, warned_of: Iterable[str] = ()) -> None:
         self.age = 0
         self.warned_of = set(warned_of)
-        self._audits = DdpAudit(), ModelAudit(), MomentAudit(), GradientAudit(), RateAudit()
+        self._audits = DdpAudit(), ModelAudit(), MomentAudit(), GradientAudit(), RowAudit(), RateAudit()
         self._due: list[Audit] = []
 
     def before_update(self, view: Callable[[], View]) -> None:

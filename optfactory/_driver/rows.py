@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence, Set
 
 import torch
@@ -16,7 +15,7 @@ from optfactory._runtime.ranks import is_dtensor, is_flat_shard
 from optfactory._timeline.timeline import RowRun
 from optfactory.optim._groups import entries
 from optfactory.optim._memory import require_memory
-from optfactory.optim._shards import first_index, local_part, local_values
+from optfactory.optim._shards import local_part, local_rows
 
 Rows = Mapping[Tensor, Sequence[RowRun]]
 
@@ -37,17 +36,11 @@ def take_rows(optimizer: Optimizer, planned: Mapping[str, Sequence[RowRun]], els
             )
     require_memory(optimizer, params)
     rows = {
-        param: _on_this_rank(planned[name], param) for name, param in params.items() if param.grad is not None
+        param: local_rows(planned[name], param) for name, param in params.items() if param.grad is not None
     }
     for param, runs in rows.items():
         _zero_frozen_rows(param, runs)
     return rows
-
-
-def _on_this_rank(runs: Sequence[RowRun], param: Tensor) -> list[RowRun]:
-    first, length = first_index(param) // max(math.prod(param.shape[1:]), 1), len(local_values(param))
-    local = ((max(start - first, 0), min(stop - first, length), scale) for start, stop, scale in runs)
-    return [(start, stop, scale) for start, stop, scale in local if start < stop]
 
 
 def _zero_frozen_rows(param: Tensor, runs: Sequence[RowRun]) -> None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from optfactory._runtime.ranks import is_dtensor
+from optfactory._timeline.timeline import RowRun
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -60,3 +61,10 @@ def first_index(param: Tensor) -> int:
             at * math.prod(param.shape[dim + 1 :]) for dim, at in enumerate(chunk.offsets)
         )
     return _FIRST_INDICES[layout]
+
+
+def local_rows(runs: Sequence[RowRun], param: Tensor) -> list[RowRun]:
+    """This rank's part of `runs`, numbered from its own first row."""
+    first, length = first_index(param) // max(math.prod(param.shape[1:]), 1), len(local_values(param))
+    local = ((max(start - first, 0), min(stop - first, length), scale) for start, stop, scale in runs)
+    return [(start, stop, scale) for start, stop, scale in local if start < stop]
