@@ -15,6 +15,13 @@ from optfactory.optim._groups import group_labels
 from optfactory.optim._options import Group
 
 _TOLERATED_SPREAD = 1.2
+# A warm-up may start a group this far above where the ratios would have it, as a fraction of the group's full rate.
+_TOLERATED_HEAD_START = 0.02
+
+_KEEP_RATIOS_IN_WARMUP = (
+    "With timm's schedulers, pass warmup_lr_init=0 and count in updates (t_in_epochs=False, with step_update). Or "
+    "drop the scheduler, and put schedule: {name: cosine, warmup: 5%} and total_steps in the config."
+)
 
 Rates = Mapping[str, float]
 
@@ -26,6 +33,8 @@ class RateAudit(Audit):
 
     def __init__(self) -> None:
         self._last_spread = math.nan
+        self._uneven_start = ""
+        """The warning for the last look's rates, should they turn out to have been the start of a warm-up."""
         self._were_alike = self._has_found_wipe = False
         self._before_update: dict[str, float] = {}
         self._set_by_the_class: set[str] = set()
@@ -66,11 +75,14 @@ class RateAudit(Audit):
         peaks = {group.get("max_lr") for group in groups}
         if are_alike and (self._were_alike or (len(peaks) == 1 and peaks != {None})):
             self._has_found_wipe = True
+            # A warm-up that counts epochs holds its first rate for all of the first one.
+            warmup = f" A warm-up from one absolute rate does that too. {_KEEP_RATIOS_IN_WARMUP}"
             yield Finding(
                 "rates",
                 f"All groups now have lr {rates.pop():g}, but the config gives them different rates "
                 f"({_listed(planned)}). A scheduler has wiped those out. OneCycleLR and CyclicLR need one rate a "
-                "group, as in max_lr=[group['lr'] for group in optimizer.param_groups].",
+                "group, as in max_lr=[group['lr'] for group in optimizer.param_groups]."
+                + (warmup if peaks == {None} else ""),
             )
         self._were_alike = are_alike
 
@@ -87,6 +99,9 @@ class RateAudit(Audit):
         spread = factor(high) / factor(low) if factor(low) else math.inf
         # A warm-up from one absolute rate starts with the ratios off, and mends them as it goes.
         is_lasting, self._last_spread = spread >= self._last_spread * (1 - 1e-9), spread
+        if self._uneven_start and not is_lasting:
+            yield Finding("rates", self._uneven_start)
+        self._uneven_start = _describe_uneven_start(high, low, planned)
         if spread > _TOLERATED_SPREAD and is_lasting and not self._were_alike:
             now = (
                 f"{printable(g['name'])} ({some(g.get('param_names', ()), 1)}) has lr {float(g['lr']):.3g} where the "
@@ -96,9 +111,32 @@ class RateAudit(Audit):
             yield Finding(
                 "rates",
                 f"The ratios between the groups' rates are lost: {', and '.join(now)}. A scheduler's absolute floor "
-                "(eta_min, min_lr) does that, and so does a callback that rewrites one group, such as Lightning's "
-                "BackboneFinetuning. Use a scheduler that multiplies each group's rate, such as LambdaLR.",
+                "(eta_min, min_lr, timm's lr_min and warmup_lr_init) does that, and so does a callback that rewrites "
+                "one group, such as Lightning's BackboneFinetuning. Use a scheduler that multiplies each group's rate, "
+                "such as LambdaLR.",
             )
+
+
+def _describe_uneven_start(ahead: Group, behind: Group, planned: Rates) -> str:
+    """Nothing, unless the two groups' rates are as a warm-up from one absolute rate leaves them.
+
+    The slower group is then further along towards its planned rate, though its rate is not the higher one.
+    """
+    rate, other_rate = float(ahead["lr"]), float(behind["lr"])
+    full, other_full = planned[ahead["name"]], planned[behind["name"]]
+    if not (0 < full < other_full and 0 < rate <= other_rate):
+        return ""
+    if math.isclose(rate, full) and rate != other_rate:  # Only the other group is being warmed up.
+        return ""
+    in_ratio = other_rate * full / other_full
+    if rate <= in_ratio * _TOLERATED_SPREAD or rate - in_ratio <= full * _TOLERATED_HEAD_START:
+        return ""
+    return (
+        f"The warm-up starts all groups from one absolute rate, so {printable(ahead['name'])} "
+        f"({some(ahead.get('param_names', ()), 1)}) had lr {rate:.3g}. That is {round(rate / in_ratio, 1):g} "
+        f"times what the config's ratio to {printable(behind['name'])} gives, and its full rate is {full:.3g}. "
+        f"{_KEEP_RATIOS_IN_WARMUP} CyclicLR needs one base_lr a group."
+    )
 
 
 def _check_engines_scheduler(planned: Rates) -> Iterator[Finding]:
