@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from optfactory._algorithms.catalog import find_algorithm
 from optfactory._driver.build import build
+from optfactory._driver.earlier_builds import forget_builds, with_earlier_builds
 from optfactory._explain.plan import Plan
 from optfactory._explain.report import log_lines
 from optfactory._model.inventory import take_inventory
@@ -152,6 +153,7 @@ def freeze(model: nn.Module, selector: Any) -> list[str]:
     names = param_index.names(at for at in selected if params[at].requires_grad)
     for at in selected:
         set_trainable(params[at], False)
+    forget_builds(as_module(model), {at: params[at] for at in selected})
     return names
 
 
@@ -185,6 +187,7 @@ def _decide(
             with_own_head(inventory.only(owned)),
             {at: params[old] for at, old in enumerate(owned) if old in params},
         )
+    inventory = with_earlier_builds(inventory, model, params, spec)
     return decide(spec, inventory, problems, runtime.read_length), params
 
 

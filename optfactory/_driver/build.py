@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from optfactory._algorithms.groups import Algorithms
 from optfactory._algorithms.traits import is_torchs, traits_of
 from optfactory._driver.driver import Driver
+from optfactory._driver.earlier_builds import Params, note_build
 from optfactory._driver.features import refuse_what_lacks
 from optfactory._driver.methods import attach
 from optfactory._driver.muon_layouts import add_layouts
@@ -28,9 +29,6 @@ from optfactory._spec.keys import RESERVED_GROUP_KEYS
 from optfactory.optim._groups import set_trainable
 from optfactory.optim._mixed import MixedOptimizer
 from optfactory.optim._options import Group
-
-Params = Mapping[int, nn.Parameter]
-"""Those of the model that the optimizer owns, by their index in the inventory."""
 
 
 def build(
@@ -65,6 +63,7 @@ def build(
         raise
     for at, param in params.items():
         set_trainable(param, at in trainable)
+    note_build(decisions, model, params)
     if decisions.spec.freeze_norm_stats is not None:
         hold_statistics(model, set(params.values()), decisions.spec.freeze_norm_stats)
     driver = Driver(setup, setup.timeline.start(), model)

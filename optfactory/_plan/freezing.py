@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from optfactory._model.info import ParamInfo
@@ -15,6 +15,9 @@ from optfactory._spec.spec import Freezing, Spec, StageSpec
 
 _Selection = dict[int, int]
 """For each parameter's index, a bit mask of its rows. -1 has every bit set, and so means all rows."""
+
+SET_BY_EARLIER_BUILD = "set_by_earlier_build"
+"""The key in `Inventory.marks` of the parameters whose `requires_grad` is the opposite of the model's own."""
 
 
 class _Effect(NamedTuple):
@@ -37,21 +40,24 @@ def decide_stages(
     own = {at: -1 for at, info in enumerate(params) if info.requires_grad}
     top = _effect(spec.freezing, spec.place, spec, param_index, problems)
     decisions: list[StageDecision] = []
+    inherited = param_index.inventory.marks.get(SET_BY_EARLIER_BUILD, frozenset())
+    affected: set[int] = set()
     for stage in spec.stages or (StageSpec(spec.place, "", Freezing()),):
         effect = _effect(stage.freezing, stage.place, spec, param_index, problems)
         trainable, frozen_by = _union([own, top.enabled, effect.enabled]), {}
+        afresh = _union([dict.fromkeys(inherited - own.keys(), -1), top.enabled, effect.enabled])
         for path, frozen in (top.frozen | effect.frozen | dict(zero_scales)).items():
+            _remove_frozen(afresh, frozen, params)
             if taken := _remove_frozen(trainable, frozen, params):
                 frozen_by[path] = taken
+        affected.update(at for at in inherited if afresh.get(at) != trainable.get(at))
         some_rows = {at: _existing_rows(rows, params[at]) for at, rows in trainable.items() if rows != -1}
         rows = {at: rows for at, rows in some_rows.items() if rows != _existing_rows(-1, params[at])}
         decisions.append(StageDecision(stage, set(trainable), frozen_by, rows))
         # An earlier error, such as a misspelt train_only, already explains an empty stage.
         if not trainable and not problems.errors and spec.settings and spec.settings.algorithm.trains:
-            problems.error(
-                stage.place,
-                *_why_nothing_trains(frozen_by, len(params) - len(own), top.warnings + effect.warnings),
-            )
+            hints = [*_left_by_earlier_build(affected, param_index), *top.warnings, *effect.warnings]
+            problems.error(stage.place, *_why_nothing_trains(frozen_by, len(params) - len(own), hints))
         enabled = _union([top.enabled, effect.enabled])
         if beyond := [
             at for at in enabled if trainable.get(at) == -1 and _existing_rows(~enabled[at], params[at])
@@ -62,6 +68,8 @@ def decide_stages(
                 "To train only some rows, name them in train_only too.",
             )
         _check_wanted(effect.wanted, decisions[-1:], param_index, problems)
+    for message in _left_by_earlier_build(affected, param_index):
+        problems.warn(spec.place, message[0].lower() + message[1:])
     _check_wanted(top.wanted, decisions, param_index, problems)
     if not problems.errors:
         _check_transitions(spec.stages, decisions, len(params) - len(own), problems)
@@ -132,6 +140,28 @@ def _why_nothing_trains(
         causes.append(f"the model came with {count(came_frozen, 'tensor')} frozen")
         hints.append("Only enable_grad unfreezes.")
     return f"nothing is left to train: {', '.join(causes) or 'the model has no parameters'}.", *hints[:3]
+
+
+def _left_by_earlier_build(affected: Set[int], param_index: ParamIndex) -> Iterator[str]:
+    """What to say of the `affected` parameters, which this config would treat otherwise on a new model."""
+    params, marks = param_index.inventory.params, param_index.inventory.marks
+    if frozen := {at for at in affected if not params[at].requires_grad}:
+        # Unfreezing the whole model would also unfreeze what it came with frozen, such as the base under a LoRA.
+        came_frozen = any(
+            info.requires_grad == (at in marks[SET_BY_EARLIER_BUILD]) for at, info in enumerate(params)
+        )
+        thaw = "load the model anew" if came_frozen else "call model.requires_grad_(True) before this build"
+        yield (
+            f"An earlier build on this model has left {count(len(frozen), 'tensor')} frozen that this config would "
+            f"train: {some(param_index.names(frozen))}. To train them, select them under enable_grad, or {thaw}. "
+            "To keep them frozen, select them under disable_grad."
+        )
+    if unfrozen := affected - frozen:
+        yield (
+            f"An earlier build on this model has left {count(len(unfrozen), 'tensor')} unfrozen that this config "
+            f"would not unfreeze: {some(param_index.names(unfrozen))}. To freeze them again, call "
+            "optfactory.freeze before this build. To go on training them, select them under enable_grad."
+        )
 
 
 def _check_wanted(
