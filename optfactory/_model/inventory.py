@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from optfactory._model.adapter_file import adapter_file
 from optfactory._model.depth import Stretch, stretches
 from optfactory._model.ends import find_ends, heads_of_members
 from optfactory._model.flow import trace
 from optfactory._model.info import Chain, Inventory, ParamInfo
 from optfactory._model.marks import exempt_from_decay, mixture_roles
-from optfactory._model.module_facts import gaps, outside_adapters, tracking_norms
+from optfactory._model.module_facts import gaps, tracking_norms
 from optfactory._model.parts import Parts
 from optfactory._model.roles import RoleGuess, infer_roles
 from optfactory._model.stacks import find_stacks
@@ -70,12 +71,14 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
             else:
                 infos[id(param)] = _tie(first, info)
     found, indices = tuple(infos.values()), {key: at for at, key in enumerate(infos)}
+    adapter = adapter_file(tree, model, indices)
     inventory = Inventory(
         found,
         {path: len(numbers) for path, numbers in stacks.items()},
         _chain(tree, indices),
         {
             "no_decay": frozenset(exempt_from_decay(tree, model, found, params)),
+            "peft_embeddings": adapter.embeddings,
             "own_head": frozenset(
                 indices[id(param)]
                 for site in heads_of_members(sites)
@@ -88,7 +91,7 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
         },
         tuple(gaps(tree, stacks)),
         tuple(tracking_norms(tree, model, indices)),
-        frozenset(outside_adapters(tree, model, found, indices)),
+        adapter.left_out,
         {indices[key]: ndim for key, ndim in tree.lazy_ndims.items()},
     )
     return inventory, params

@@ -1,13 +1,12 @@
-"""What modules show beside their parameters: running statistics, gaps, and PEFT's choice of what to save."""
+"""What modules show beside their parameters: running statistics, and the gaps of a pipeline part."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from optfactory._model.info import ParamInfo, TrackingNorm
+from optfactory._model.info import TrackingNorm
 from optfactory._model.tree import Tree
 from optfactory._model.wrappers import clean_name
 from optfactory._problems import some
@@ -63,38 +62,3 @@ def gaps(tree: Tree, stacks: Mapping[str, range]) -> Iterator[str]:
             yield f"{path or 'it'} lacks the blocks {some(missing)}"
         elif emptied and (is_cut or isinstance(part.module, nn.ModuleDict)):
             yield f"{some(emptied)} have been set to None"
-
-
-def outside_adapters(
-    tree: Tree, model: nn.Module, infos: Sequence[ParamInfo], indices: Mapping[int, int]
-) -> set[int]:
-    if not any(_peft_configs(part.module) for part in tree.parts):
-        return set()
-    inside: set[int] = set()
-    saved: set[int] = set()
-    for module in model.modules():
-        if configs := _peft_configs(module):
-            for name, param in module.named_parameters(remove_duplicate=False):
-                if (at := indices.get(id(param))) is not None:
-                    inside.add(at)
-                    saved.update([at] if _is_saved(name.split("."), infos[at], configs) else [])
-    return inside - saved
-
-
-def _peft_configs(module: nn.Module) -> Mapping[str, Any]:
-    """By the adapter's name. `PeftModel`, its tuner and a transformers model with adapters each have them."""
-    configs = vars(module).get("peft_config") or vars(module).get("_peft_config")
-    return configs if isinstance(configs, Mapping) else {}
-
-
-def _is_saved(segments: list[str], info: ParamInfo, configs: Mapping[str, Any]) -> bool:
-    """PEFT keeps each adapter's weights, and its copies of `modules_to_save`, under the adapter's name."""
-    if not configs.keys().isdisjoint(segments):
-        return True
-    is_adapted = "base_layer" in segments
-    if is_adapted and not info.roles.isdisjoint({"embedding", "head"}):
-        return True
-    biases = {str(getattr(config, "bias", "none")) for config in configs.values()}
-    return "bias" in segments[-1] and (
-        "all" in biases or (is_adapted and any(b.endswith("_only") for b in biases))
-    )

@@ -45,14 +45,29 @@ def check_frozen_norms(
         )
 
 
-def check_adapter_file(spec: Spec, inventory: Inventory, trained: Set[int], problems: Problems) -> None:
-    if lost := sorted(inventory.outside_adapters & trained):
-        problems.warn(
-            spec.place,
-            f"{some([inventory.params[at].name for at in lost])} will train, but are no part of a PEFT adapter, "
-            "so save_pretrained will leave them out.",
-            "List their modules under modules_to_save in the PEFT config, or merge and save the whole model.",
-        )
+def check_adapter_file(
+    spec: Spec, inventory: Inventory, stages: Sequence[StageDecision], problems: Problems
+) -> None:
+    lost = inventory.outside_adapters & set().union(*(stage.trainable for stage in stages))
+    # For a few rows, modules_to_save would keep a second copy of the whole table, and untie it from the head.
+    tokens = lost & inventory.marks.get("peft_embeddings", frozenset())
+    tokens &= {at for stage in stages for at in stage.rows}
+    for_tokens = (
+        "PEFT adds the embeddings by itself only if it finds that vocab_size differs from the base model's stored "
+        "config. Pass save_embedding_layers=True to save_pretrained. Or, in place of rows, set "
+        "trainable_token_indices in the LoraConfig, which saves only those tokens."
+    )
+    for_others = (
+        "List their modules under modules_to_save in the PEFT config, or merge and save the whole model."
+    )
+    for members, advice in ((tokens, for_tokens), (lost - tokens, for_others)):
+        if members:
+            problems.warn(
+                spec.place,
+                f"{some([inventory.params[at].name for at in sorted(members)])} will train, but are no part of a "
+                "PEFT adapter, so save_pretrained will leave them out.",
+                advice,
+            )
 
 
 def check_gaps(spec: Spec, inventory: Inventory, problems: Problems) -> None:

@@ -50,7 +50,7 @@ def decide(
     model_checks.check_float16(inventory, groups, trained, problems)
     model_checks.check_frozen_norms(spec, inventory, stages, problems)
     model_checks.check_gaps(spec, inventory, problems)
-    model_checks.check_adapter_file(spec, inventory, trained, problems)
+    model_checks.check_adapter_file(spec, inventory, stages, problems)
     timeline = decide_timeline(spec, inventory, groups, stages, by_row, problems)
     length = checked_length(timeline, spec.controls, read_length, problems)
     problems.raise_errors()
