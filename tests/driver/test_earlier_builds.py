@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from optfactory import ConfigError, ConfigWarning, build_optimizer, freeze, plan_optimizer
+from optfactory.integrations._adapter import Runtime, build_afresh
 from tests.models import Decoder, fill_gradients, frozen_names, moved, weights, with_adapters
 from tests.planning import names
 
@@ -117,6 +118,14 @@ def test_the_same_freezing_built_again_trains_the_same(make, keys, steps):
     run(model, build(model, **keys), steps)
     new.load_state_dict(model.state_dict())
     assert run(model, build(model, lr=0.2, **keys), 3) == run(new, build(new, lr=0.2, **keys), 3)
+
+
+def test_a_trainer_that_builds_for_each_fit_is_warned_only_once_the_config_freezes_less():
+    model = Decoder(3)
+    for steps in (0, 2, 0):
+        run(model, build_afresh(model, {"name": "sgd"} | PROBE | MORE, Runtime()), steps)
+    with pytest.warns(ConfigWarning, match=r"left 12 tensors frozen .* train: layers\.1"):
+        build_afresh(model, {"name": "sgd"} | PROBE | LESS, Runtime())
 
 
 def test_planning_again_sets_no_flag_and_forgets_nothing():

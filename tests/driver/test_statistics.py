@@ -51,9 +51,8 @@ def test_a_frozen_norm_uses_its_statistics_and_false_lets_them_move_again():
     model, data = new_model(), torch.randn(2, 3, 5)
     build_optimizer(model, CONFIG)
     assert torch.equal(model.train()(data), model.eval()(data))
-    assert statistics_move(model, build_optimizer(model, {"name": "sgd", "freeze_norm_stats": False}), 1) == [
-        True
-    ]
+    optimizer = build_optimizer(model, {"name": "sgd", "frozen_modules": "body", "freeze_norm_stats": False})
+    assert statistics_move(model, optimizer, 1) == [True]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
