@@ -14,6 +14,7 @@ from optfactory._audits.moments import MomentAudit
 from optfactory._audits.overrun import OverrunAudit
 from optfactory._audits.rates import RateAudit
 from optfactory._audits.rounding import RoundingAudit
+from optfactory._audits.rows import RowAudit
 from optfactory._problems import warn
 
 
@@ -26,6 +27,7 @@ class Auditor:
             ModelAudit(),
             MomentAudit(),
             GradientAudit(),
+            RowAudit(),
             RateAudit(),
             RoundingAudit(),
             OverrunAudit(),

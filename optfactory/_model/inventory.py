@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from optfactory._model.adapter_file import adapter_file
 from optfactory._model.depth import Stretch, stretches
 from optfactory._model.ends import find_ends, heads_of_members, sites_by_member
 from optfactory._model.flow import Site, trace
 from optfactory._model.fused import find_interleavings
 from optfactory._model.info import Chain, Inventory, ParamInfo
 from optfactory._model.marks import exempt_from_decay, mixture_roles
-from optfactory._model.module_facts import gaps, outside_adapters, tracking_norms
+from optfactory._model.module_facts import gaps, tracking_norms
 from optfactory._model.parts import Members, Parts
 from optfactory._model.roles import RoleGuess, infer_roles
 from optfactory._model.stacks import find_stacks
@@ -76,6 +77,7 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
             infos[id(param)] = infos[id(param)]._replace(interleaving=interleaving)
     found, indices = tuple(infos.values()), {key: at for at, key in enumerate(infos)}
     in_order = stretches(tree.root)
+    adapter = adapter_file(tree, model, indices)
     inventory = Inventory(
         found,
         {path: len(numbers) for path, numbers in stacks.items()},
@@ -83,6 +85,7 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
         {
             "no_decay": frozenset(exempt_from_decay(tree, model, found, params)),
             **_head_marks(tree, sites, ends, in_order, found, indices),
+            "peft_embeddings": adapter.embeddings,
             **{
                 role: frozenset(indices[id(tree.params[at])] for span in spans for at in span)
                 for role, spans in mixture_roles(tree.root).items()
@@ -90,7 +93,7 @@ def take_inventory(model: nn.Module) -> tuple[Inventory, list[nn.Parameter]]:
         },
         tuple(gaps(tree, stacks)),
         tuple(tracking_norms(tree, model, indices)),
-        frozenset(outside_adapters(tree, model, found, indices)),
+        adapter.left_out,
         {indices[key]: ndim for key, ndim in tree.lazy_ndims.items()},
     )
     return inventory, params
