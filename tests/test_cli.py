@@ -114,7 +114,7 @@ def test_inspect_shows_the_model_for_a_task_with_its_changes(folder, capsys):
     changes = ["--set", "num_labels=3", "--set", "num_hidden_layers=5"]
     assert main(["inspect", folder, "--task", "sequence-classification", *changes]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["score.weight", "3x8", "head"] in rows
+    assert ["score.weight", "3x8", "head", "task_head"] in rows
     assert ["model.layers.{0-4}.input_layernorm.weight", "8", "no_decay", "norm"] in rows
     assert ["model.layers.0", "to", "model.layers.4", "0-4"] in rows
 

@@ -10,7 +10,13 @@ from optfactory._problems import did_you_mean, nearest, some
 from optfactory._spec.patterns import Pattern
 
 _NUMBER = re.compile(r"(?<![^.\n])[0-9]+(?![^.\n])")
-_ROLE_WORDS = {"norm": r"norm|\bln", "embedding": "emb|wte", "head": "head", "bias": "bias"}
+_ROLE_WORDS = {
+    "norm": r"norm|\bln",
+    "embedding": "emb|wte",
+    "head": "head",
+    "task_head": "classif",
+    "bias": "bias",
+}
 
 
 class Suggester:

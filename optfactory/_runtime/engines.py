@@ -40,6 +40,9 @@ def deepspeed(steps_copies: bool, is_partitioned: bool) -> Lacks:
             "DeepSpeed clips the gradients itself.", "Move the limit to gradient_clipping in its config."
         )
     }
+    lacks[Capability.UNCLIPPED_GRADIENTS] = Obstacle(
+        "DeepSpeed clips the gradients before the optimizer sees them.", "Leave it out, or use FSDP2 or DDP."
+    )
     if steps_copies:
         lacks[Capability.LIVE_FLAGS] = Obstacle(
             "DeepSpeed settles once which parameters train, and steps flat copies of them.",

@@ -15,8 +15,10 @@ from optfactory._source.nodes import Node, from_python
 from optfactory._source.reading import read_file, read_value
 from optfactory._source.trainer_fields import TrainerFields
 
-# How Hydra and torchtune name a class, and what Hydra says of how to call it.
-_CLASS_KEYS = ("_target_", "_component_")
+# How Hydra, torchtune and litgpt name a class, and what Hydra says of how to call it.
+_CLASS_KEYS = ("_target_", "_component_", "class_path")
+_ARGUMENTS_KEY = "init_args"
+"""litgpt and LightningCLI nest the arguments under this key."""
 _CALL_KEYS = ("_partial_", "_convert_", "_recursive_")
 
 
@@ -107,6 +109,12 @@ class _Layers:
                 "an override is key=value, such as lr=3e-4, name=sgd or param_groups.0.lr=1e-5."
             )
         value = read_value(text, place)
+        if (
+            keys[len(prefix)] == _ARGUMENTS_KEY
+            and keys[len(prefix) + 1 :]
+            and _ARGUMENTS_KEY not in self._block.read()
+        ):
+            keys = (*prefix, *keys[len(prefix) + 1 :])
         keys = (*prefix, "name") if keys[len(prefix) :] in [(key,) for key in _CLASS_KEYS] else keys
         if not prefix and (home := self._homes_outside(keys[:1]).get(keys[0])):
             self._check_is_known((*home, *keys[1:]), place)
@@ -209,6 +217,18 @@ class _Layers:
 
 def _with_name(block: Node) -> Node:
     entries = {key: node for key, node in block.read().items() if key not in _CALL_KEYS}
+    if (
+        "class_path" in entries
+        and (nested := entries.pop(_ARGUMENTS_KEY, None))
+        and nested.read() is not None
+    ):
+        if not isinstance(nested.read(), dict):
+            raise nested.place.error(
+                f"{_ARGUMENTS_KEY} is a mapping like {{lr: 1e-3}}, not {nested.describe()}."
+            )
+        for key in nested.read().keys() & entries.keys():
+            raise entries[key].place.error(f"{key} is given under {_ARGUMENTS_KEY} too.", "Keep one.")
+        entries |= nested.read()
     for key in _CLASS_KEYS:
         if key not in entries:
             continue

@@ -52,7 +52,7 @@ def _read_total_steps(node: Node) -> Duration:
     total = duration(1).read(node)
     if total.unit not in ("steps", *SIZE_KEYS):
         raise node.place.error(
-            "the run cannot be a share of itself.", "Give steps, epochs, tokens or samples."
+            "the run cannot be a share of itself.", "Give steps or epochs, or tokens or samples."
         )
     return total
 

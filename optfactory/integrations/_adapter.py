@@ -56,6 +56,7 @@ __all__ = [
     "build",
     "build_afresh",
     "callers",
+    "clipped_by",
     "ddp_detach",
     "engines",
     "foreign_load_planner",
@@ -169,6 +170,18 @@ def build_afresh(model: nn.Module, cfg: Config | Block, runtime: Runtime) -> Opt
     return optimizer
 
 
+def clipped_by(what: str) -> dict[Capability, Obstacle]:
+    """What is lacking where a trainer clips the gradients itself. `what` is its setting, as the start of a sentence."""
+    return {
+        Capability.NO_OTHER_CLIPPING: Obstacle(
+            f"{what} too, so the gradients would be clipped twice.", "Remove one of them."
+        ),
+        Capability.UNCLIPPED_GRADIENTS: Obstacle(
+            f"{what}, which would hide every spike.", "Move that limit to the block's clip_grad_norm."
+        ),
+    }
+
+
 def _set_flags(params: Mapping[str, nn.Parameter], flags: Mapping[str, bool]) -> None:
     for name in flags.keys() & params.keys():
         params[name].requires_grad = flags[name]
@@ -197,17 +210,23 @@ class OptimizerView:
         self.optimizer, self._driver = driven(optimizer)
 
     def setting(self, key: str) -> Any:
-        """The config's value for a control, or whether it has a `schedule` or `rows`."""
+        """The config's value for a control or for the size of a step, or whether it has a `schedule` or `rows`."""
         timeline = self._driver.setup.config_timeline
         return {
             "schedule": timeline.is_scheduled,
             "rows": bool(timeline.rows),
+            **timeline.sizes._asdict(),
             **self._driver.setup.config_controls,
         }.get(key)
 
     def applies(self, key: str) -> bool:
         """Whether the optimizer itself applies that key, after what the trainer has taken or handed over."""
         return key in needs_of(self._driver.setup)
+
+    @property
+    def reads_unclipped_gradients(self) -> bool:
+        """Whether a control measures them, or frozen rows must stay out of their norm."""
+        return any(map(self.setting, ("rows", "monitor_every", "skip_spikes")))
 
     @property
     def switches_parameters(self) -> bool:
@@ -254,7 +273,8 @@ class OptimizerView:
         """A schedule goes by the optimizer's own count, which a trainer may have lost or kept too long."""
         steps, skipped = self._driver.progress.steps, self._driver.progress.skipped_steps
         # A trainer also counts the steps that GradScaler skips, so it may be a little ahead.
-        if self.applies("schedule") and (steps > trainers_steps or (trainers_steps and not steps + skipped)):
+        is_timed = self.applies("schedule") or self._driver.setup.timeline.curves
+        if is_timed and (steps > trainers_steps or (trainers_steps and not steps + skipped)):
             warn(
                 f"The trainer starts at step {trainers_steps:,}, but the optimizer has taken {steps:,}, and its "
                 "schedule goes on from there. Resume from a checkpoint with the optimizer's state, or make a "

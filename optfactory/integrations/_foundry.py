@@ -13,6 +13,7 @@ from typing import Any
 from composer.core import Event, State
 from composer.loggers import Logger
 from llmfoundry import registry
+from llmfoundry.data import StreamingTextDataset
 from llmfoundry.utils import builders
 from torch import nn
 from torch.optim import Optimizer
@@ -52,6 +53,15 @@ class OptfactoryBuilder(StagedTraining):
                     "0.22 does. In any other script, use optfactory.integrations.composer.configure_optimizer.",
                 )
         super().apply(event, state, logger)
+
+    def _tokens_in_a_sample(self, state: State) -> int | None:
+        """Text that was cut into tokens beforehand fills every sample. Padded samples hold a varying number."""
+        dataset = getattr(state.dataloader, "dataset", None)
+        if isinstance(dataset, StreamingTextDataset) and "tokens" in getattr(
+            dataset.shards[0], "column_names", ()
+        ):
+            return int(dataset.max_seq_len)
+        return None
 
 
 class _StandIn:

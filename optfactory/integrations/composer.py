@@ -8,7 +8,7 @@ from functools import partial
 from weakref import WeakSet
 
 from composer.algorithms import GradientClipping
-from composer.core import Algorithm, Event, State, TimeUnit
+from composer.core import Algorithm, Event, State, Time, TimeUnit
 from composer.loggers import Logger
 from composer.optim import ConstantScheduler
 from composer.utils import FSDPConfig, dist
@@ -17,15 +17,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from optfactory.integrations._adapter import (
-    Capability,
     Config,
     NewStats,
-    Obstacle,
     OptimizerView,
     RunLength,
     Runtime,
     all_stages_trainable,
     build,
+    clipped_by,
     foreign_load_planner,
     warn,
 )
@@ -35,10 +34,6 @@ __all__ = ["StagedTraining", "configure_optimizer"]
 _BEFORE_FIT = Runtime(
     read_length=None,
     not_ready="This optimizer waits for the length of the run. Give Composer's Trainer algorithms=[StagedTraining()].",
-)
-_SECOND_CLIP = Obstacle(
-    "Composer has the gradient_clipping algorithm too, so the gradients would be clipped twice.",
-    "Remove one of them.",
 )
 _take_the_trainers_length: WeakSet[Optimizer] = WeakSet()
 
@@ -93,7 +88,7 @@ class StagedTraining(Algorithm):  # type: ignore[misc, unused-ignore]  # Compose
         """Composer wraps the model and loads a checkpoint with the parameters of all stages in view."""
         view = OptimizerView(optimizer)
         if any(isinstance(algorithm, GradientClipping) for algorithm in state.algorithms):
-            view.check_conflicts({Capability.NO_OTHER_CLIPPING: _SECOND_CLIP})
+            view.check_conflicts(clipped_by("Composer has the gradient_clipping algorithm"))
         # FSDP2's config takes no planner, and llm-foundry never saved under it.
         if isinstance(state.fsdp_config, FSDPConfig) and state.fsdp_config.load_planner is None:
             state.fsdp_config.load_planner = foreign_load_planner()
@@ -105,21 +100,36 @@ class StagedTraining(Algorithm):  # type: ignore[misc, unused-ignore]  # Compose
         self._until_fit.close()
         view = OptimizerView(optimizer)
         if optimizer in _take_the_trainers_length:
-            view.restate(Runtime(partial(_length, state)))
+            view.restate(Runtime(partial(self._length, state, view)))
         _drop_schedulers(state, optimizer)
         view.check_step_count(int(state.timestamp.batch))
         self._stats = NewStats(optimizer) if view.has_stats else None
 
+    def _length(self, state: State, view: OptimizerView) -> RunLength:
+        per_epoch = None if state.dataloader_len is None else int(state.dataloader_len)
+        batch_size = getattr(state.dataloader, "batch_size", None)
+        samples = view.setting("samples_per_step") or (batch_size and batch_size * dist.get_world_size())
+        sample_length = self._tokens_in_a_sample(state)
+        tokens = view.setting("tokens_per_step") or (samples and sample_length and samples * sample_length)
+        sizes = RunLength(None, per_epoch, tokens, samples)
+        return sizes._replace(total_steps=_length_in_steps(state.max_duration, sizes))
 
-def _length(state: State) -> RunLength:
-    """A duration in tokens or seconds tells no number of steps."""
-    per_epoch = None if state.dataloader_len is None else int(state.dataloader_len)
-    amount, unit = state.max_duration.value, state.max_duration.unit
-    if unit == TimeUnit.SAMPLE and (size := getattr(state.dataloader, "batch_size", None)):
-        return RunLength(-(-amount // (size * dist.get_world_size())), per_epoch)
-    return RunLength(
-        {TimeUnit.BATCH: amount, TimeUnit.EPOCH: per_epoch and amount * per_epoch}.get(unit), per_epoch
-    )
+    def _tokens_in_a_sample(self, state: State) -> int | None:
+        """Composer itself counts tokens only as they come."""
+        return None
+
+
+def _length_in_steps(duration: Time[int], sizes: RunLength) -> int | None:
+    """A duration in seconds tells no number of steps."""
+    in_a_step = {
+        TimeUnit.BATCH: 1,
+        TimeUnit.TOKEN: sizes.tokens_per_step,
+        TimeUnit.SAMPLE: sizes.samples_per_step,
+    }
+    if size := in_a_step.get(duration.unit):
+        return int(-(-duration.value // size))
+    is_in_epochs = duration.unit == TimeUnit.EPOCH and sizes.steps_per_epoch
+    return duration.value * sizes.steps_per_epoch if is_in_epochs else None
 
 
 def _drop_schedulers(state: State, optimizer: Optimizer) -> None:

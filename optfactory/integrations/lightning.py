@@ -13,15 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from optfactory.integrations._adapter import (
-    Capability,
     Config,
     NewStats,
-    Obstacle,
     OptimizerView,
     RunLength,
     Runtime,
     all_stages_trainable,
     build_afresh,
+    clipped_by,
     ddp_detach,
 )
 
@@ -67,10 +66,8 @@ def configure_optimizer(module: LightningModule, cfg: Config) -> Optimizer:
 
 def _runtime(module: LightningModule) -> Runtime:
     trainer: Any = module._trainer
-    lacks = {}
-    if trainer and (limit := trainer.gradient_clip_val):
-        cause = f"the Trainer has gradient_clip_val={limit} too, so the gradients would be clipped twice."
-        lacks[Capability.NO_OTHER_CLIPPING] = Obstacle(cause, "Remove one of them.")
+    limit = trainer and trainer.gradient_clip_val
+    lacks = clipped_by(f"the Trainer has gradient_clip_val={limit}") if limit else {}
     # A fast_dev_run has overwritten the real length, and must not fail for being shorter than a warm-up.
     return Runtime(None if trainer and trainer.fast_dev_run else partial(_length, module), lacks)
 
@@ -83,7 +80,10 @@ def _length(module: LightningModule) -> RunLength:
         loop.setup_data()
     total = trainer.estimated_stepping_batches
     per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+    batch_size = getattr(trainer.train_dataloader, "batch_size", None)
+    samples = batch_size and batch_size * trainer.accumulate_grad_batches * _data_parallel_ranks(trainer)
     for callback in getattr(trainer, "callbacks", ()):
+        samples = None if hasattr(callback, "get_accumulate_grad_batches") else samples
         if hasattr(callback, "get_accumulate_grad_batches") and per_epoch < math.inf:
             # Lightning's own estimate takes no notice of a GradientAccumulationScheduler.
             epochs = range(max(trainer.max_epochs or 0, 0))
@@ -97,8 +97,16 @@ def _length(module: LightningModule) -> RunLength:
     # Under manual optimization, max_steps counts the steps of all optimizers together.
     is_known = 0 < total < math.inf and (module.automatic_optimization or trainer.max_steps == -1)
     return RunLength(
-        int(total) if is_known else None, math.ceil(per_epoch) if 0 < per_epoch < math.inf else None
+        int(total) if is_known else None,
+        math.ceil(per_epoch) if 0 < per_epoch < math.inf else None,
+        None,
+        samples,
     )
+
+
+def _data_parallel_ranks(trainer: Any) -> int:
+    """The ranks that get batches of their own. Under tensor parallelism those are not all."""
+    return int((getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", 1))
 
 
 def _log(module: weakref.ref[LightningModule], new: NewStats, optimizer: Optimizer, *_: object) -> None:

@@ -17,8 +17,10 @@ from transformers.trainer_utils import has_length
 from optfactory.integrations import _deepspeed
 from optfactory.integrations._adapter import (
     Block,
+    Capability,
     Config,
     NewStats,
+    Obstacle,
     OptimizerView,
     Place,
     RunLength,
@@ -33,6 +35,10 @@ from optfactory.integrations._subclasses import warn_of_bypassed_optimizer, warn
 from optfactory.integrations._training_arguments import IgnoredArguments, read_block
 
 __all__ = ["configure_optimizer"]
+
+_FSDP1_CLIPS = Obstacle(
+    "FSDP1 clips the gradients before the optimizer sees them.", "Train without clipping, or use FSDP2."
+)
 
 
 def configure_optimizer(trainer: Trainer, cfg: Config) -> None:
@@ -140,6 +146,8 @@ class _Adapter(TrainerCallback):
             runtime = _deepspeed.runtime_under(config)
         elif _fsdp1_plugin(self._trainer):  # It knows where its shards are, so it does the clipping.
             runtime = Runtime(takes_over=frozenset({"clip_grad_norm"}))
+            if args.max_grad_norm or block.number("clip_grad_norm"):
+                runtime = replace(runtime, lacks={Capability.UNCLIPPED_GRADIENTS: _FSDP1_CLIPS})
         runtime = replace(runtime, read_length=lambda: self._length)
         trained = self.loss_weights.join(model) if self.loss_weights else model
         view = OptimizerView(build_afresh(trained, block, runtime))
@@ -153,12 +161,7 @@ class _Adapter(TrainerCallback):
         if limit := view.setting("clip_grad_norm"):
             if config:
                 config["gradient_clipping"] = limit
-        elif (
-            args.max_grad_norm
-            and not runtime.takes_over
-            and (view.setting("rows") or view.setting("monitor_every"))
-        ):
-            # The Trainer would clip first: with the frozen rows in its norm, and before the monitor has measured.
+        elif args.max_grad_norm and not runtime.takes_over and view.reads_unclipped_gradients:
             view.restate(replace(runtime, hands_over={"clip_grad_norm": args.max_grad_norm}))
         return view.optimizer
 
@@ -166,7 +169,11 @@ class _Adapter(TrainerCallback):
         @functools.wraps(work_out)
         def wrapper(args: TrainingArguments, dataloader: Any, *others: Any, **kwargs: Any) -> Any:
             _, steps_per_epoch, *_, total_steps = values = work_out(args, dataloader, *others, **kwargs)
-            self._length = RunLength(total_steps, steps_per_epoch if has_length(dataloader) else None)
+            # Version 4 is given the samples in a step, and version 5 works them out.
+            samples = next(iter((*others, *kwargs.values())), values[4])
+            self._length = RunLength(
+                total_steps, steps_per_epoch if has_length(dataloader) else None, None, samples
+            )
             return values
 
         return wrapper

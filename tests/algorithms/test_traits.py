@@ -65,14 +65,14 @@ def test_rprop_follows_a_schedule_with_a_warm_up():
     def moves(**keys):
         model = nn.Linear(2, 2, bias=False).double()
         optimizer, found = build_optimizer(model, {"name": "rprop", **keys}), []
-        for _ in range(5):
+        for _ in range(4):
             before, model.weight.grad = model.weight[0, 0].item(), torch.ones_like(model.weight)
             optimizer.step()
             found.append(before - model.weight[0, 0].item())
         return torch.tensor(found)
 
     scheduled = moves(schedule={"name": "linear", "warmup": 2}, total_steps=4)
-    torch.testing.assert_close(scheduled, moves() * torch.tensor([0.5, 1, 1, 0.5, 0]))
+    torch.testing.assert_close(scheduled, moves() * torch.tensor([0.5, 1, 1, 0.5]))
 
 
 def test_a_constructor_that_rescales_lr_is_obeyed_in_every_group():

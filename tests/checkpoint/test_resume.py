@@ -56,6 +56,7 @@ IN_BFLOAT16 = [*OURS, "fp32_state", "adam", "asgd", "nadam", "mixed"]
     [(name, torch.float32) for name in CONFIGS] + [(name, torch.bfloat16) for name in IN_BFLOAT16],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:torch's ASGD steps bfloat16 weights")
 def test_a_run_cut_at_every_step_goes_on_bit_for_bit(name, dtype):
     unbroken, run = Run(CONFIGS[name], new_model(dtype)).until(STEPS), Run(CONFIGS[name], new_model(dtype))
     for step in range(STEPS):

@@ -86,6 +86,6 @@ def test_the_schema_knows_the_keys(capsys):
     for bad in (
         {"schedule": "cosin"},
         {"schedule": {"name": "cosine", "floor": 2}},
-        {"monitor_every": "2tok"},
+        {"monitor_every": "2sec"},
     ):
         assert not validator.is_valid(BLOCK | bad)

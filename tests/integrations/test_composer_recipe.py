@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from examples.staged_task import BATCH, CUT, STEPS, rows
 from optfactory import ConfigError, ConfigWarning
 from tests.integrations.trainers import (
+    IN_SAMPLES,
     RECIPE,
     WHOLE_RECIPE,
     assert_close,
@@ -102,3 +103,7 @@ def test_what_cannot_work_is_refused_before_a_step(tmp_path):
             trainer.fit()
         trainer.close()
         assert trainer.state.timestamp.batch == 0
+
+
+def test_curves_in_samples_equal_the_plain_loop(tmp_path):
+    assert_close(fit(trainer_for(IN_SAMPLES, tmp_path)), plain_recipe(IN_SAMPLES)[0])

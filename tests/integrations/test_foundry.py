@@ -251,3 +251,20 @@ def test_our_examples_are_found_beside_llm_foundry():
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True
     )
     assert "Train in stages" in result.stdout
+
+
+def test_a_duration_in_tokens_gives_the_length_of_a_run_on_packed_text(data, tmp_path):
+    import numpy as np
+    from streaming import MDSWriter
+
+    with MDSWriter(out=str(tmp_path / "text/train"), columns={"tokens": "ndarray:int32"}) as writer:
+        for first in range(1, 65):
+            writer.write({"tokens": np.arange(first, first + 32, dtype=np.int32)})
+    dataset = {"local": str(tmp_path / "text"), "split": "train", "max_seq_len": 32, "shuffle": False}
+    loader = {"name": "text", "dataset": dataset, "drop_last": True, "num_workers": 0}
+    loader |= {"pin_memory": False, "prefetch_factor": None, "persistent_workers": False}
+    curve = [{"from": 0, "to": 1, "steps": "256tok"}, {"to": 0.5}]
+    block = {"name": "decoupled_lionw", "lr": 1e-3, "schedule": curve, "monitor_every": 1}
+    changes = {"train_loader": loader, "max_duration": "768tok", "scheduler": {"name": "optfactory"}}
+    rates = run(data, tmp_path, block, **changes).logged["lr/default"]
+    assert rates == pytest.approx([0, 5e-4, 1e-3, 8.75e-4, 7.5e-4, 6.25e-4])

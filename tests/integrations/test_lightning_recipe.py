@@ -17,6 +17,7 @@ from examples.train_lightning import Model, new_trainer
 from optfactory import ConfigError, ConfigWarning, build_optimizer
 from optfactory.integrations.lightning import configure_optimizer
 from tests.integrations.trainers import (
+    IN_SAMPLES,
     RECIPE,
     WHOLE_RECIPE,
     as_launched,
@@ -196,3 +197,22 @@ def gan_under_ddp(folder):
 
 def test_under_ddp_the_stages_of_two_optimizers_are_averaged(tmp_path):
     assert_close(run_on_ranks(gan_under_ddp, tmp_path), [plain_gan()] * 2)
+
+
+class WithCurves(Model):
+    cfg = IN_SAMPLES
+
+    def configure_optimizers(self):
+        return configure_optimizer(self, self.cfg)
+
+
+def test_curves_in_samples_equal_the_plain_loop(tmp_path):
+    new_trainer(tmp_path, accumulate_grad_batches=2).fit(model := WithCurves())
+    assert_close(weights_of(model), plain_recipe(IN_SAMPLES)[0])
+
+
+def test_clipping_that_would_hide_spikes_is_refused(tmp_path):
+    model = WithCurves()
+    model.cfg = IN_SAMPLES | {"clip_grad_norm": None}
+    with pytest.raises(ConfigError, match=r"skip_spikes: .*would hide every spike"):
+        new_trainer(tmp_path, gradient_clip_val=0.5).fit(model)

@@ -1,5 +1,7 @@
 """The block's schedule, clipping and monitoring under transformers' Trainer."""
 
+import json
+
 import pytest
 import torch
 from transformers import Trainer, TrainingArguments
@@ -9,6 +11,7 @@ from examples.train_transformers import Model
 from optfactory import ConfigError, ConfigWarning
 from optfactory.integrations.transformers import configure_optimizer
 from tests.integrations.trainers import (
+    IN_SAMPLES,
     RECIPE,
     WHOLE_RECIPE,
     assert_close,
@@ -103,3 +106,19 @@ def test_a_stream_has_no_epochs(tmp_path):
     trainer = trainer_for(RECIPE | {"steps_per_epoch": STEPS}, tmp_path, Stream(), max_steps=STEPS)
     trainer.train()
     assert_close(weights_of(trainer.model), plain_recipe(RECIPE)[0])
+
+
+def test_curves_in_samples_equal_the_plain_loop(tmp_path):
+    sizes = {"per_device_train_batch_size": BATCH // 2, "gradient_accumulation_steps": 2}
+    trainer = trainer_for(IN_SAMPLES | {"clip_grad_norm": None}, tmp_path, max_grad_norm=0.05, **sizes)
+    trainer.train()
+    assert_close(weights_of(trainer.model), plain_recipe(IN_SAMPLES)[0])
+    # The guard has seen the norms from before the Trainer's limit.
+    assert min(json.loads(trainer.optimizer.param_groups[0]["skip_spikes_state"])["norms"]) > 0.1
+
+
+def test_a_resume_with_twice_the_batch_says_where_the_run_now_is(tmp_path):
+    trainer_for(RECIPE, tmp_path).train()
+    resumed = trainer_for(RECIPE, tmp_path, per_device_train_batch_size=2 * BATCH)
+    with pytest.warns(ConfigWarning, match=f"with steps_per_epoch {STEPS}. That is now {STEPS // 2}"):
+        resumed.train(str(tmp_path / f"checkpoint-{CUT}"))

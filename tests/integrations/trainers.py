@@ -35,10 +35,22 @@ WHOLE_RECIPE = RECIPE | {
 }
 
 
+# Curves, and lengths in samples, which each trainer must supply.
+IN_SAMPLES = {
+    "name": "adamw",
+    "lr": 3e-3,
+    "eps": 1e-3,
+    "weight_decay": {"from": 0.1, "to": 0.5},
+    "schedule": [{"from": 0.1, "to": 1, "steps": f"{3 * BATCH}sp"}, {"name": "sqrt", "to": 0.1}],
+    "skip_spikes": 100,
+    "clip_grad_norm": 0.05,
+}
+
+
 def plain_recipe(cfg=WHOLE_RECIPE, model=None):
     """The weights, and `step_stats` after each step."""
     model, stats = model or new_model(), []
-    optimizer = build_optimizer(model, cfg, total_steps=STEPS, steps_per_epoch=STEPS)
+    optimizer = build_optimizer(model, cfg, total_steps=STEPS, steps_per_epoch=STEPS, samples_per_step=BATCH)
     for tokens in rows().split(BATCH):
         loss_of(model, tokens).backward()
         optimizer.step()

@@ -38,7 +38,8 @@ def test_a_load_by_name_says_so_if_the_checkpoint_has_no_count(name):
 def test_an_algorithms_own_count_stands_in(name):
     model, config = nn.Linear(2, 2), {"name": name, "lr": 1}
     optimizer = build_optimizer(model, config | {"schedule": "linear"}, total_steps=8)
-    load_optimizer_state(optimizer, stepped(model, config, 6).state_dict())
+    with pytest.warns(ConfigWarning, match=r"from step 6 .* at a rate of 0\.25"):
+        load_optimizer_state(optimizer, stepped(model, config, 6).state_dict())
     assert optimizer.param_groups[0]["lr"] == 0.25
 
 

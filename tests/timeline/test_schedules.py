@@ -45,6 +45,7 @@ def rates(steps, group=0, name="sgd", **block):
         ({"name": "step", "milestones": [3, "0.25dur"], "gamma": 0.5}, [1, 0.5, 0.5, 0.25, 0.25, 0.25]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:total_steps is 4, and this is step 5")
 def test_each_shape_of_schedule_gives_its_rates(schedule, expected):
     assert rates(6, schedule=schedule, total_steps="2ep", steps_per_epoch=2) == expected
 
@@ -180,7 +181,8 @@ def test_a_schedule_on_one_side_only():
 
 def test_loading_by_name_keeps_the_count_and_warns_if_the_schedule_is_over():
     saved, optimizer = after(5, WSD, total_steps=9).state_dict(), after(0, WSD | {"lr": 2}, total_steps=6)
-    load_optimizer_state(optimizer, saved)
+    with pytest.warns(ConfigWarning, match="goes on from step 5"):
+        load_optimizer_state(optimizer, saved)
     assert optimizer.param_groups[0]["lr"] == 1
     with pytest.warns(ConfigWarning, match="already over"):
         load_optimizer_state(after(0, WSD, total_steps=4), saved)
@@ -219,7 +221,7 @@ def test_a_copy_keeps_the_schedule(duplicate):
         ({"total_steps": "50%"}, "total_steps: ", "Give steps or epochs"),
         ({"schedule": {"name": "constant", "floor": 2}}, "schedule.floor: ", "a share of each group's rate"),
         ({"schedule": {"name": "constant", "warmup": 0.02}}, "schedule.warmup: ", "write 2%"),
-        ({"schedule": {"name": "constant", "warmup": "100tok"}}, "schedule.warmup: ", "Give steps"),
+        ({"schedule": {"name": "constant", "warmup": "100sec"}}, "schedule.warmup: ", "Give steps"),
         ({"schedule": {"name": "constant", "decay": 2}}, "schedule.decay: ", "for the wsd schedule"),
         (
             {"schedule": {"name": "constant", "warmup_steps": 2}},
