@@ -102,7 +102,7 @@ RUNS = [
 
 
 def test_every_recipe_is_run():
-    assert MEANT_FOR.keys() == {path.name for path in RECIPES.iterdir()}
+    assert MEANT_FOR.keys() == {path.name for path in RECIPES.glob("*.yaml")}
 
 
 def with_lora(model, task):

@@ -42,7 +42,7 @@ def llama():
 
 def test_every_recipe_is_tested_here():
     source = Path(__file__).read_text()
-    assert [path.name for path in RECIPES.iterdir() if f'"{path.name}"' not in source] == []
+    assert [path.name for path in RECIPES.glob("*.yaml") if f'"{path.name}"' not in source] == []
 
 
 def test_basic():

@@ -21,7 +21,7 @@ def validator():
 
 
 @pytest.mark.parametrize(
-    "path", sorted(Path(__file__).parents[2].glob("yamls/*.yaml")), ids=lambda path: path.name
+    "path", sorted(Path(__file__).parents[2].glob("yamls/**/*.yaml")), ids=lambda path: path.name
 )
 def test_every_recipe_validates(validator, path):
     validator.validate(yaml.safe_load(path.read_text()))
