@@ -22,10 +22,14 @@ optimizer:
   - name: blocks
     modules: transformer.h
     optimizer: decoupled_muon
-    lr: 0.02
+    lr: 0.002                   # with ten times the block's schedule, which keeps weight_decay under the
+    schedule:                   # 1e-3 that draws a warning. The peak is nanochat's 0.02
+    - {from: 10/40, to: 10, steps: 39}
+    - {name: constant}
+    - {to: 0.5, steps: 65%}
     adjust_lr_fn: original
     momentum:
     - {from: 0.85, to: 0.97, steps: 400}
     - {name: constant}
     - {to: 0.9, steps: 65%}
-    weight_decay: {name: cosine, from: 0.0056, to: 0}   # decoupled: nanochat's 0.28 times lr
+    weight_decay: {name: cosine, from: 0.00056, to: 0}   # decoupled: nanochat's 0.28 times lr
