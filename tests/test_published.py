@@ -380,13 +380,13 @@ def test_real_steps_on_bfloat16_weights_have_the_published_options_and_draw_no_w
     with warnings.catch_warnings():
         warnings.filterwarnings("error", module="optfactory")
         optimizer = build(file, model)
-        for step in range(20):
+        for step in range(105):  # The most patient audit waits 100 steps.
             fill_gradients(model, step)
             seen.append([dict(group) for group in optimizer.param_groups])
             optimizer.step()
     assert moved(model, before)
     assert_as_published(
-        file, model, np.arange(20), seen[0], lambda index, key: [groups[index][key] for groups in seen]
+        file, model, np.arange(105), seen[0], lambda index, key: [groups[index][key] for groups in seen]
     )
     for group in optimizer.param_groups:
         has_kahan_sums = all(optimizer.state[p].get("kahan_comp") is not None for p in group["params"])
