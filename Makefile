@@ -107,7 +107,7 @@ TORCH = torch==2.13.0
 
 .venv-newest/ready: setup.py requirements/common.txt
 	$(VENV)
-	$(INSTALL) -r requirements/common.txt timm torchao optuna "sentence-transformers[train]" -e .
+	$(INSTALL) -r requirements/common.txt timm torchao megatron-core mmengine-lite optuna "sentence-transformers[train]" -e .
 	touch $@
 
 .venv-demo/ready: setup.py

@@ -63,7 +63,9 @@ MODELS = {
         "ResNetForImageClassification", None, LABELS, embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1]
     ),
     "phi": made("PhiForCausalLM", "CAUSAL_LM", TEXT, **WORDS),
-    "modernbert": made("ModernBertForMaskedLM", None, TEXT, **WORDS, pad_token_id=0),
+    "modernbert": made(
+        "ModernBertForMaskedLM", None, TEXT, **WORDS, pad_token_id=0, tie_word_embeddings=False
+    ),
     "llava": lambda: (*llava(), None),
 }
 LANGUAGE, CLASSIFIERS = ["llama", "qwen", "gpt2"], ["distilbert", "roberta", "vit", "resnet"]
@@ -90,7 +92,7 @@ MEANT_FOR = {
 
 
 # These name weights of the base model, which LoRA freezes.
-ONLY_WHOLE = {"demo.yaml", "llava_patch_embedding.yaml", "llm_foundry.yaml", "new_tokens.yaml"}
+ONLY_WHOLE = {"demo.yaml", "llava_patch_embedding.yaml", "llm_foundry.yaml"}
 ONLY_LORA = {"lora_plus.yaml"}
 RUNS = [
     (recipe, kind, form)

@@ -51,13 +51,36 @@ CONFIGS = {
         ],
     },
     "outside": RECIPE | {"name": "optimi.AdamW"},
+    "curves": {
+        "name": "adamw",
+        "lr": 0.01,
+        "rounding": "stochastic",
+        "total_steps": "1200tok",
+        "tokens_per_step": 100,
+        "schedule": [{"from": 0, "to": 1, "steps": "200tok"}, {"name": "power", "power": 2, "to": 0.1}],
+        "weight_decay": {"name": "cosine", "from": 0.04, "to": 0.4},
+        "betas": [{"from": 0.85, "to": 0.95}, 0.999],
+        "skip_spikes": {"sigma": 50, "window": 4},
+        "stages": [
+            {"steps": 3, "unfreeze_every": "200tok", "train_only": {"layers": "1-2"}},
+            {"warmup_steps": 5},
+        ],
+        "on_overlap": "merge",
+        "param_groups": [{"role": "bias", "weight_decay": 0}, {"modules": "head", "schedule": "operator.ne"}],
+    },
 }
+SINCE = {"curves": (0, 3, 0)}
 # Other processors round Muon's products, and with them eight-bit codes, in other ways. A step moves a weight by 1e-2.
 TOLERANCES = {"int8": 5e-4, "muon": 2e-3}
 FOLDERS = [path for path in sorted(Path(__file__).with_name("samples").iterdir()) if path.name != "0.1.0"]
 every_sample = pytest.mark.parametrize(
     ("folder", "name"),
-    [pytest.param(folder, name, id=f"{folder.name}-{name}") for folder in FOLDERS for name in CONFIGS],
+    [
+        pytest.param(folder, name, id=f"{folder.name}-{name}")
+        for folder in FOLDERS
+        for name in CONFIGS
+        if tuple(map(int, folder.name.split("."))) >= SINCE.get(name, ())
+    ],
 )
 
 
@@ -94,7 +117,7 @@ def assert_goes_on_as_it_did(model, optimizer, folder, name):
 
 
 def test_there_are_samples():
-    assert "0.2.0" in [folder.name for folder in FOLDERS]
+    assert {"0.2.0", "0.3.0"} <= {folder.name for folder in FOLDERS}
 
 
 @every_sample

@@ -28,7 +28,8 @@ def block(name, **keys):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_held_rows_stay_bit_identical_decay_included(name, dtype):
     run = Run(
-        block(name, train_only={"role": ["embedding", "head"], "rows": ["1-2", {"last": 1}]}), new_model(dtype, tied=True)
+        block(name, train_only={"role": ["embedding", "head"], "rows": ["1-2", {"last": 1}]}),
+        new_model(dtype, tied=True),
     )
     assert moved_rows(run, 3) == [1, 2, 31]
 

@@ -171,7 +171,7 @@ def test_rules_inherit_a_curve_replace_it_and_fold_their_scales_into_it():
 
 @pytest.mark.parametrize("options", [{}, FLAT])
 def test_curves_resume_through_dcp_beside_stages(options, tmp_path):
-    curves = {"betas": [RISE, 0.99], "schedule": [{"from": 0, "to": 1, "steps": "1ep"}, {"to": 0.1}]}
+    curves = {"betas": [RISE, 0.99], "eps": {"from": 1e-2, "to": 1e-4, "steps": "2ep"}}
     assert_resumes(config() | curves | {"total_steps": 20, "steps_per_epoch": 2}, tmp_path, **options)
 
 
@@ -198,7 +198,7 @@ def test_pickles_and_snapshots_hold_curves(tmp_path):
         ({"name": "decoupled_muon", "ns_steps": {"from": 3, "to": 5}}, "ns_steps.from", "whole numbers"),
         (
             {"weight_decay": RISE, "param_groups": {"role": "head", "optimizer": "sgd"}},
-            "param_groups[0]",
+            "param_groups",
             "cannot inherit",
         ),
         ({"weight_decay": RISE, "total_steps": None}, "weight_decay", "needs total_steps"),
