@@ -64,7 +64,11 @@ def _argument(parameter: inspect.Parameter, constructor: Callable[..., None]) ->
         item is None or type(item) in (int, float) for item in default
     ):
         numbers = len(default) if len(default) > 1 else 0
-    elif value_type in (number, _WHOLE) or type(default) in (int, float):
+    elif (
+        value_type in (number, _WHOLE)
+        or type(default) in (int, float)
+        or (default is None and value_type is values.ANYTHING)
+    ):
         number, numbers = _WHOLE if value_type is _WHOLE else number, 1
     if not is_required and default is None:
         value_type = values.optional(value_type)

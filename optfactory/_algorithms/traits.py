@@ -191,6 +191,23 @@ class Traits:
                 refusals[grad.is_sparse] = str(error) if "sparse" in str(error).lower() else ""
         return refusals
 
+    def refusal_of_changes(self, changes: Sequence[Mapping[str, Any]]) -> str:
+        """What it raises if its group is changed in each of these ways, one step after another."""
+
+        def error_of(changes: Sequence[Mapping[str, Any]]) -> str:
+            try:
+                self._trial.run(
+                    [small_tensor()],
+                    [1.0] * len(changes),
+                    lambda step, groups: groups[0].update(changes[step]),
+                )
+            except Exception as error:
+                return f"{type(error).__name__}: {error}"
+            return ""
+
+        error = error_of([{}, *changes])
+        return "" if error and error_of([{}, {}]) else error
+
     # State.
 
     def first_state(self, like: Tensor) -> State | None:
@@ -300,6 +317,9 @@ class _OwnTraits(_SubclassTraits):
     @cached_property
     def is_elementwise(self) -> bool:
         return self.cls._is_elementwise
+
+    def refusal_of_changes(self, changes: Sequence[Mapping[str, Any]]) -> str:
+        return ""
 
 
 @cache

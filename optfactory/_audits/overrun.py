@@ -16,23 +16,19 @@ class OverrunAudit(Audit):
 
     def look(self, view: View) -> Iterator[Finding]:
         timeline, length, steps = view.setup.timeline, view.setup.length, view.progress.steps
-        end = timeline.end(view.progress, length) if timeline.is_scheduled else None
-        self._age_at_the_end = end and view.age + end - steps
-        if not end or steps < end:
-            return
-        plan = timeline.at(view.progress, length)
-        names = [group.get("name", "") for group in view.optimizer.param_groups]
+        names = (
+            [group.get("name", "") for group in view.optimizer.param_groups] if timeline.is_scheduled else []
+        )
         # A rule's own schedule may be meant to end while the others go on.
         followers = [name for name in names if name not in timeline.group_schedules] or names
-        if not any(map(plan.lr_factor, followers)):
-            ended = (
-                "total_steps is"
-                if length.total_steps
-                else "The config has no total_steps, and its schedule ends at"
-            )
+        ends = [timeline.schedule_end(name, view.progress, length) for name in followers]
+        end = max(filter(None, ends)) if ends and all(ends) else None
+        self._age_at_the_end = end and view.age + end - steps
+        if end and steps >= end and not any(map(timeline.at(view.progress, length).lr_factor, followers)):
+            total = "not set" if length.total_steps is None else f"{length.total_steps:,}"
             yield Finding(
                 "overrun",
-                f"{ended} {end:,}, and this is step {steps + 1:,}. From here on the learning rate is 0, so nothing is "
-                "learned. Stop the loop, raise total_steps, or let the schedule end above 0. To start the schedule "
-                "again after a load, use load_optimizer_state(optimizer, state_dict, step=0).",
+                f"total_steps is {total}, and this is step {steps + 1:,}. The schedule has ended at step {end:,} "
+                "with a learning rate of 0, so nothing more is learned. Stop the loop, make the schedule longer or let "
+                "it end above 0. After a load, step= in load_optimizer_state goes on from an earlier step.",
             )

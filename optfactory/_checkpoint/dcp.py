@@ -195,7 +195,7 @@ def _placeholders(optimizer: Optimizer, setup: Setup) -> Iterator[None]:
     added, state = {}, optimizer.state
     for group in optimizer.param_groups:
         names = group["param_names"] if is_named(group) else [""] * len(group["params"])
-        traits = setup.algorithms.traits(group)
+        traits = setup.algorithms.traits(group | setup.timeline.at_full_strength(group.get("name", "")))
         for name, param in zip(names, group["params"], strict=True):
             if setup.trains(name, param) and not state.get(param):
                 added[param] = _zeroed(traits.first_state(param) or {})

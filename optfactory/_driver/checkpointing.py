@@ -128,7 +128,10 @@ def _resume(
         )
         saved = _with_estimated_count(saved, state_dict, warns)
     for key, control in driver.controls.items():
-        control.state, control.stats = read_control_state(groups, key, control.schema), {}
+        control.state, control.stats = (
+            read_control_state(() if step == 0 else groups, key, control.schema),
+            {},
+        )
     if not setup.timeline.is_scheduled:  # The saved schedule's factor must not stay in the learning rate.
         for group in optimizer.param_groups:
             if saved.schedules.get(group.get("name", "")):

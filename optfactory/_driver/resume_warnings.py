@@ -23,7 +23,11 @@ def check_resumed_run(driver: Driver, optimizer: Optimizer) -> None:
     if driver.setup.runtime.read_length is None:
         return
     saved = driver.last_load
-    if saved and (message := _other_step_size(driver, saved) or _other_schedule(driver, optimizer, saved)):
+    if saved and (
+        message := _other_step_size(driver, saved)
+        or _other_schedule(driver, optimizer, saved)
+        or _is_over(driver, saved)
+    ):
         warn(message)
     _check_turns(driver, optimizer)
 
@@ -32,11 +36,11 @@ def _other_step_size(driver: Driver, saved: SavedProgress) -> str:
     """With another batch size, the same count of steps is another place in the data."""
     setup, progress, was, now = driver.setup, driver.progress, saved.length, driver.setup.length
     used = {duration.unit for duration in durations_of(setup.timeline, {})}
-    # A trainer that counts epochs gives another length too.
-    follows_trainer = not setup.timeline.total_steps and was.total_steps != now.total_steps
+    # A loop or a trainer that counts epochs gives another length too.
+    has_other_length = was.total_steps != now.total_steps
     for unit in sorted(SIZE_KEYS, key=lambda unit: unit not in used):
         before, after = steps_in_one(unit, was), steps_in_one(unit, now)
-        if before and after and before != after and (unit in used or follows_trainer):
+        if before and after and before != after and (unit in used or has_other_length):
             steps = progress.steps if saved.counts else _steps_by_stages(driver, was)
             key, amount = SIZE_KEYS[unit], steps / before
             cause = (
@@ -60,15 +64,23 @@ def _steps_by_stages(driver: Driver, length: RunLength) -> int:
 
 def _other_schedule(driver: Driver, optimizer: Optimizer, saved: SavedProgress) -> str:
     setup, steps = driver.setup, driver.progress.steps
-    for what, before, now in (
-        ("its schedule was {}, and the config's is {}.", saved.schedules, setup.schedules_in_words),
-        ("its curves were {}, and the config's are {}.", saved.curves, setup.curves_in_words),
+    # Where a curve is gone, the saved value wins, and the warning of changed settings says so.
+    for what, before, now, warns_of_none in (
+        (
+            "its schedule was {}, and the config's is {}.",
+            saved.schedules,
+            setup.schedules_in_words,
+            saved.is_exact,
+        ),
+        ("its curves were {}, and the config's are {}.", saved.curves, setup.curves_in_words, False),
     ):
         changes = [
             (before[name], now[name], name) for name in now if before.get(name, now[name]) != now[name]
         ]
         # A load by name is for a changed config, so there it matters only that a count carries into a new schedule.
-        if changes := [change for change in changes if saved.is_exact or (steps and change[1])]:
+        if changes := [
+            change for change in changes if (saved.is_exact or steps) and (change[1] or warns_of_none)
+        ]:
             old, new, name = changes[0]
             cause = what.format(quoted(old or "none"), quoted(new or "none"))
             total = setup.length.total_steps
@@ -80,6 +92,22 @@ def _other_schedule(driver: Driver, optimizer: Optimizer, saved: SavedProgress) 
             )
             return CHECKPOINT.say(cause, going_on, f"To start from its beginning, use {_CALL.format(0)}.")
     return ""
+
+
+def _is_over(driver: Driver, saved: SavedProgress) -> str:
+    steps, total = driver.progress.steps, driver.setup.length.total_steps
+    if (
+        saved.is_exact
+        or not saved.counts
+        or not driver.setup.timeline.is_scheduled
+        or not total
+        or steps < total
+    ):
+        return ""
+    cause = f"it has taken {steps:,} steps, so the config's schedule of {total:,} is already over."
+    return CHECKPOINT.say(
+        cause, f"Count those steps in total_steps, or start it again with {_CALL.format(0)}."
+    )
 
 
 def _at_rate(optimizer: Optimizer, name: str) -> str:

@@ -43,6 +43,7 @@ class Curves:
         self._training = [g for g in decisions.groups if not trained.isdisjoint(g.members)]
         stage = timeline.stages.get(last.stage)
         end = last.steps + (in_steps(stage.steps if stage else None, run) or self._open_length(last.stage))
+        self.columns = _COLUMNS - (12 if timeline.curves else 0)  # Their rows have longer labels.
         self.length = run.total_steps or end
         self.starts = {p.stage: p.steps for p in self._first_steps if p.stage and p.steps < self.length}
 
@@ -140,7 +141,7 @@ def recipe_sections(decisions: Decisions) -> Iterator[Section]:
 
 def _rows(curves: Curves) -> Iterator[tuple[Cell, ...]]:
     """Groups whose curves have one shape share a row."""
-    stretches = [[curves.factors(step) for step in steps] for steps in curves.sample(_COLUMNS)]
+    stretches = [[curves.factors(step) for step in steps] for steps in curves.sample(curves.columns)]
     fine = [curves.factors(step) for steps in curves.sample(POINTS_IN_A_PLOT) for step in steps]
     alike: dict[str, list[tuple[GroupDecision, float]]] = defaultdict(list)
     for group in curves.groups:
@@ -159,7 +160,7 @@ def _argument_rows(curves: Curves) -> Iterator[tuple[Cell, ...]]:
     alike: dict[tuple[str, str], list[tuple[str, Curve]]] = defaultdict(list)
     for (label, curve), names in curves.arguments().items():
         low, high = curve.extremes
-        stretches = (curves.values(curve, steps) for steps in curves.sample(_COLUMNS))
+        stretches = (curves.values(curve, steps) for steps in curves.sample(curves.columns))
         bars = "|".join("".join(_bar(value - low, high - low) for value in stretch) for stretch in stretches)
         alike[label, bars] += [(name, curve) for name in names]
     for tone, ((label, bars), ((first, curve), *others)) in enumerate(alike.items()):

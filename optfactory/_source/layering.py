@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from optfactory._problems import Place, Problems, did_you_mean, nearest, nearest_or_all, quoted
@@ -33,6 +33,8 @@ class KnownKeys(NamedTuple):
     """Keys of the block that the config around it may have for its own ends."""
     of_optimizer: Callable[[str, Place], Collection[str]]
     """The arguments of the optimizer of that name."""
+    replaces: Mapping[str, Callable[[Node, Node], bool]]
+    """For some keys of the block: whether a layer's mapping replaces the inherited one, where others merge."""
 
 
 def load_block(
@@ -62,6 +64,7 @@ class _Layers:
         self._block = Node({}, Place())
         self._around = Node({}, Place())
         self._path: Path = ()
+        self._nests_arguments = False
 
     def cursor(self) -> Cursor:
         if not self._path:
@@ -87,7 +90,8 @@ class _Layers:
                 f"{what} is a mapping like {{name: adamw, lr: 1e-3}}, not {block.describe()}."
             )
 
-        block, around = _with_name(block), self._around
+        self._nests_arguments |= "class_path" in block.read()
+        block, around = _with_name(_unnested(block) if self._nests_arguments else block), self._around
         if home:
             around, self._path = _merge(around, root), home
         elif self._path and not path:
@@ -95,7 +99,13 @@ class _Layers:
             for key, home in homes.items():
                 around = _merge(around, _put(block.holding(None), home, block.read()[key]))
             block = block.holding({key: node for key, node in block.read().items() if key not in homes})
-        self._advance(_merge(self._block, block, self._known.lists), around)
+        old, new = self._block.read(), block.read()
+        replaced = [
+            key
+            for key, test in self._known.replaces.items()
+            if key in old and key in new and test(old[key], new[key])
+        ]
+        self._advance(_merge(self._block, block, {*self._known.lists, *replaced}), around)
         if path:
             check_indentation(written, path, self._block, self._ours_alone, self._problems)
 
@@ -109,11 +119,7 @@ class _Layers:
                 "an override is key=value, such as lr=3e-4, name=sgd or param_groups.0.lr=1e-5."
             )
         value = read_value(text, place)
-        if (
-            keys[len(prefix)] == _ARGUMENTS_KEY
-            and keys[len(prefix) + 1 :]
-            and _ARGUMENTS_KEY not in self._block.read()
-        ):
+        if self._nests_arguments and keys[len(prefix)] == _ARGUMENTS_KEY and keys[len(prefix) + 1 :]:
             keys = (*prefix, *keys[len(prefix) + 1 :])
         keys = (*prefix, "name") if keys[len(prefix) :] in [(key,) for key in _CLASS_KEYS] else keys
         if not prefix and (home := self._homes_outside(keys[:1]).get(keys[0])):
@@ -215,20 +221,23 @@ class _Layers:
         return name if isinstance(name.value, str) and not resolver.is_postponed(name) else None
 
 
-def _with_name(block: Node) -> Node:
-    entries = {key: node for key, node in block.read().items() if key not in _CALL_KEYS}
-    if (
-        "class_path" in entries
-        and (nested := entries.pop(_ARGUMENTS_KEY, None))
-        and nested.read() is not None
-    ):
+def _unnested(block: Node) -> Node:
+    entries = dict(block.read())
+    if (nested := entries.pop(_ARGUMENTS_KEY, None)) and nested.read() is not None:
         if not isinstance(nested.read(), dict):
             raise nested.place.error(
                 f"{_ARGUMENTS_KEY} is a mapping like {{lr: 1e-3}}, not {nested.describe()}."
             )
-        for key in nested.read().keys() & entries.keys():
-            raise entries[key].place.error(f"{key} is given under {_ARGUMENTS_KEY} too.", "Keep one.")
+        if twice := [key for key in nested.read() if key in entries]:
+            raise entries[twice[0]].place.error(
+                f"{twice[0]} is given under {_ARGUMENTS_KEY} too.", "Keep one."
+            )
         entries |= nested.read()
+    return block.holding(entries)
+
+
+def _with_name(block: Node) -> Node:
+    entries = {key: node for key, node in block.read().items() if key not in _CALL_KEYS}
     for key in _CLASS_KEYS:
         if key not in entries:
             continue

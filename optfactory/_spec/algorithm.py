@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -24,6 +24,8 @@ class Traits(Protocol):
 
     @property
     def takes_several_rates(self) -> bool: ...
+
+    def refusal_of_changes(self, changes: Sequence[Options]) -> str: ...
 
     def second_moments(self, dtype: str) -> list[str]: ...
 

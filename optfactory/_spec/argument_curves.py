@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from optfactory._problems import read_all
+from optfactory._problems import ConfigError, read_all
 from optfactory._source.nodes import Node
 from optfactory._spec import values
 from optfactory._spec.algorithm import Argument
@@ -15,7 +15,7 @@ from optfactory._spec.values import ValueType
 
 def read_argument(key: str, argument: Argument, node: Node) -> Any:
     """Its value, with a `Curve` wherever one stands for a number."""
-    if not argument.numbers or not _holds_a_mapping(node):
+    if not _is_curve(argument, node):
         return argument.type.read(node)
     if key == "lr":
         raise node.place.error(
@@ -36,6 +36,18 @@ def read_argument(key: str, argument: Argument, node: Node) -> Any:
         )
 
     return tuple(read_all(read_item, items))
+
+
+def _is_curve(argument: Argument, node: Node) -> bool:
+    """An argument without a type may take a mapping of its own. There, a curve is known by its `from`."""
+    if not argument.numbers or not _holds_a_mapping(node):
+        return False
+    try:
+        argument.type.read(node)
+    except ConfigError:
+        return True
+    first = next(item for item in values.items_of(node) if _holds_a_mapping(item))
+    return isinstance(first.value, dict) and "from" in first.value
 
 
 def _holds_a_mapping(node: Node) -> bool:

@@ -11,7 +11,7 @@ from optfactory._spec import values
 from optfactory._spec.algorithm import Catalog
 from optfactory._spec.durations import SIZE_KEYS, Duration, count_of, duration
 from optfactory._spec.scales import BLOCK_PATTERN, LAYER_DECAY, LR_SCALE
-from optfactory._spec.schedules import SCHEDULE
+from optfactory._spec.schedules import SCHEDULE, is_another_schedule
 from optfactory._spec.selectors import MODULE_SELECTORS, SELECTOR_KEYS, SELECTORS, regex_text
 from optfactory._spec.values import ValueType
 
@@ -196,5 +196,10 @@ def plain_scalar(key: str, node: Node) -> Any:
 def known_keys(catalog: Catalog) -> KnownKeys:
     lists = {*FREEZING_KEYS, "param_groups", "stages", "scope"}
     return KnownKeys(
-        BLOCK_KEYS, RULE_KEYS, lists, YIELDING_KEYS, lambda name, place: catalog(name, place).arguments
+        BLOCK_KEYS,
+        RULE_KEYS,
+        lists,
+        YIELDING_KEYS,
+        lambda name, place: catalog(name, place).arguments,
+        {"schedule": is_another_schedule},
     )

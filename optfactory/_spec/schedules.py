@@ -83,7 +83,7 @@ class Schedule:
     def check(self, span: int | None, spans: str, length: RunLength, problems: Problems) -> None:
         """`spans` says what the span is: the run, or a stage."""
         plain = [int(milestone.amount) for milestone in self.milestones if milestone.unit == "steps"]
-        if plain != sorted(plain) and max(plain) < 1000:
+        if plain != sorted(plain) and 100 <= max(plain[1:]) < 1000:
             cause = f"they are read as {', '.join(map(str, plain))}, which are not in order."
             problems.warn(self.place.child("milestones"), cause, _NO_COMMAS)
         if span is None:
@@ -134,6 +134,8 @@ def _read_any(node: Node) -> AnySchedule:
         function = ScheduleFunction(written.strip(), node.place)
         function.function  # noqa: B018  # It is imported here.
         return function
+    if isinstance(written, str) and written.strip().lower() in {*curves.SHAPES} - {*SHAPES}:
+        raise node.place.error(f"{written} is the shape of a phase, and no whole schedule.", _AS_PHASES)
     if isinstance(written, list) or (isinstance(written, dict) and _is_phase(written)):
         for entries in (item.value for item in values.items_of(node) if isinstance(item.value, dict)):
             for key in (key for key in entries if key in _OF_NAMED_SHAPES):
@@ -149,6 +151,13 @@ def _is_phase(entries: Mapping[str, Node]) -> bool:
     return not entries.keys().isdisjoint(("from", "to", "steps", "power")) or name in {*curves.SHAPES} - {
         *SHAPES
     }
+
+
+def is_another_schedule(inherited: Node, layer: Node) -> bool:
+    """Whether a later file's mapping replaces the inherited one. A phase and a named schedule must not be merged."""
+    if not isinstance(inherited.value, dict) or not isinstance(layer.value, dict):
+        return False
+    return "name" in layer.value and _is_phase(inherited.value) != _is_phase(layer.value)
 
 
 def _read_milestones(node: Node) -> tuple[Duration, ...]:

@@ -284,6 +284,7 @@ def _check_curves(settings: Settings, problems: Problems) -> None:
                 settings.places[key], f"{algorithm.name} reads {key} only once, so it cannot follow a curve."
             )
             continue
+        known = len(problems.errors)
         for value in at_the_extremes(written):
             try:
                 algorithm.trial({**settings.given, key: value}, settings.extra, 2)
@@ -292,3 +293,10 @@ def _check_curves(settings: Settings, problems: Problems) -> None:
                     settings.places[key],
                     f"its curve reaches {value}, which {algorithm.name} refuses: {error}",
                 )
+        changes = [{key: value} for value in at_the_extremes(written)]
+        if len(problems.errors) == known and (refusal := settings.traits.refusal_of_changes(changes)):
+            problems.error(
+                settings.places[key],
+                f"{algorithm.name} cannot follow this curve, and raises {refusal}",
+                "It may make its state in the first step, so keep the curve above 0.",
+            )

@@ -168,14 +168,25 @@ class Timeline:
         start = next(start for start in reversed(self.stage_starts(length)) if start.steps <= steps)
         return start._replace(steps=steps, stage_step=steps - start.steps if self.stages else 0)
 
-    def end(self, progress: Progress, length: RunLength) -> int:
-        """The step at which the run ends, or without `total_steps` the schedules that are in force. 0 if unknown."""
-        stage, schedules = self.stages.get(progress.stage), [self.schedule, *self.group_schedules.values()]
-        ends = [schedule.last_change(length) for schedule in schedules if schedule]
-        if stage and stage.schedule:
-            own = in_steps(stage.steps, length) or stage.schedule.last_change(length)
-            ends.append(progress.steps - progress.stage_step + own)
-        return length.total_steps or max(ends, default=0)
+    def schedule_end(self, group: str, progress: Progress, length: RunLength) -> int | None:
+        """The step from which a group's schedule holds its last value. None if that is unknown."""
+        schedule, start, span = self.group_schedules.get(group), 0, length.total_steps
+        if not schedule and (stage := self.stages.get(progress.stage)):
+            later = list(self.stages.values())[list(self.stages).index(progress.stage) + 1 :]
+            if any(stage.schedule or other.schedule for other in later):
+                return length.total_steps
+            if schedule := stage.schedule:
+                start = progress.steps - progress.stage_step
+                span = in_steps(stage.steps, length) or (span and span - start)
+        schedule = schedule or self.schedule
+        if isinstance(schedule, Curve) and not schedule.needs_span:
+            span = schedule.last_change(length)
+        return None if span is None else start + span
+
+    def at_full_strength(self, group: str) -> dict[str, Any]:
+        """A group's arguments that follow a curve, each at its highest. A momentum of 0 would need less state."""
+        own = self.curves.get(group, {})
+        return {key: map_curves(value, lambda curve: curve.extremes[1]) for key, value in own.items()}
 
     # What holds for the whole run.
 

@@ -32,6 +32,7 @@ def run(steps, saved=None, **block):
     [
         LINEAR,
         {"schedule": {"to": 0, "steps": 6}},
+        {"total_steps": 99, "schedule": {"to": 0, "steps": 6}},
         {"total_steps": 6, "stages": [{"steps": 2, "train_only": "bias"}, {"schedule": "cosine"}]},
         {"stages": [{"steps": 2, "train_only": "bias"}, {"steps": 4, "schedule": "cosine"}]},
         LINEAR | {"param_groups": {"role": "bias", "schedule": "constant"}},
@@ -54,10 +55,15 @@ def test_a_finished_run_that_is_resumed_warns():
         {"schedule": {"name": "linear", "floor": 0.1}},
         {"schedule": "constant", "param_groups": {"role": "bias", "schedule": "linear"}},
         {"weight_decay": {"from": 0.1, "to": 0}},
+        {
+            "total_steps": None,
+            "schedule": {"to": 0, "steps": 2},
+            "stages": [{"steps": 4}, {"schedule": "constant"}],
+        },
     ],
 )
 def test_a_run_that_goes_on_learning_does_not(block):
-    assert run(12, total_steps=6, **block)[1] == []
+    assert run(12, **{"total_steps": 6} | block)[1] == []
 
 
 @pytest.mark.parametrize("step", [0, 1, 2, 5])
@@ -126,3 +132,18 @@ def test_another_batch_size_gives_the_call_that_keeps_the_place(block, key, size
 def test_a_run_that_counts_only_steps_takes_another_batch_size_in_silence():
     saved = run(3, **LINEAR, steps_per_epoch=4)[0].state_dict()
     assert run(0, saved, **LINEAR, steps_per_epoch=2)[0].param_groups[0]["run_step"] == 3
+
+
+def test_a_length_that_the_loop_works_out_from_its_epochs_counts_as_epochs():
+    saved = run(3, schedule="linear", total_steps=12, steps_per_epoch=3)[0].state_dict()
+    with pytest.warns(ConfigWarning, match=r"(?s)after 1 epochs.*step=2"):
+        run(0, saved, schedule="linear", total_steps=8, steps_per_epoch=2)
+
+
+def test_a_second_phase_that_changes_only_the_rate_is_told_and_starts_its_spikes_anew():
+    block = {"total_steps": 6, "schedule": {"name": "cosine", "floor": 0.1}, "skip_spikes": 99}
+    saved, second = run(6, **block)[0].state_dict(), run(0, **block, lr=1e-3)[0]
+    with pytest.warns(ConfigWarning, match=r"(?s)already over.*step=0"):
+        load_optimizer_state(second, saved)
+    load_optimizer_state(second, saved, step=0)
+    assert '"norms": []' in second.param_groups[0]["skip_spikes_state"]

@@ -207,6 +207,8 @@ def test_pickles_and_snapshots_hold_curves(tmp_path):
         ({"schedule": {"name": "cosine", "warmup": 5, "to": 0.1}}, "schedule.warmup", "each part as a phase"),
         ({"schedule": {"name": "exponential", "to": 0}}, "schedule", "above 0"),
         ({"schedule": {"name": "power", "to": 0}}, "schedule", "power: 2"),
+        ({"name": "rmsprop", "momentum": {"from": 0, "to": 0.9}}, "momentum", "keep the curve above 0"),
+        ({"schedule": "sqrt"}, "schedule", "each part as a phase"),
         ({"schedule": {"to": -1}}, "schedule.to", "0 or more"),
         ({"schedule": []}, "schedule", "at least one phase"),
         ({"schedule": "absent.function"}, "schedule", "cannot be imported"),
@@ -232,6 +234,7 @@ def test_bad_input_gets_its_place_and_a_fix(block, place, words):
         ({"schedule": [{"from": 0, "to": 1, "steps": 5}, {"name": "cosine"}]}, "has no to"),
         ({"schedule": [{"steps": 5}, {"name": "constant", "to": 0.1}]}, "give it as from"),
         ({"schedule": [{"steps": 100}, {"to": 0}]}, "leave none"),
+        ({"schedule": [{"from": 0, "steps": 10}, {"name": "cosine", "to": 0}]}, "0 throughout"),
         ({"name": "decoupled_adamw", "weight_decay": {"from": 0, "to": 0.4}}, "does not multiply"),
         ({"schedule": {"name": "step", "milestones": [12, 500, 25, 500]}, "total_steps": 30_000}, "30_000"),
     ],
@@ -259,4 +262,29 @@ def test_litgpts_block_is_read(write):
     path = write("optimizer:\n  class_path: torch.optim.AdamW\n  init_args: {lr: 4e-4, betas: [0.9, 0.95]}\n")
     expected = {"name": "torch.optim.AdamW", "lr": 1e-3, "betas": [0.9, 0.95]}
     assert load_config(path, overrides=["optimizer.init_args.lr=1e-3"]) == expected
+    assert load_config(path, write("optimizer: {init_args: {lr: 1e-3}}", "more.yaml")) == expected
     assert "under init_args too" in refusal({"class_path": "adamw", "lr": 1, "init_args": {"lr": 2}})
+
+
+@pytest.mark.parametrize("name", ["sgd", "decoupled_sgdw"])
+def test_a_momentum_that_starts_at_0_resumes_through_dcp(name, tmp_path):
+    assert_resumes(
+        {"name": name, "lr": 0.1, "momentum": {"from": 0, "to": 0.9, "steps": 5}}, tmp_path, cuts=(0, 1, 3)
+    )
+
+
+def test_an_argument_without_a_type_takes_a_curve():
+    block = {"name": "transformers.Adafactor", "relative_step": False, "lr": 1e-3, "total_steps": 2}
+    assert seen(2, "beta1", **block, beta1=RISE) == pytest.approx([0.1, 0.3])
+
+
+def test_a_later_file_does_not_merge_a_named_schedule_with_a_phase(write):
+    phase, named = {"name": "sqrt", "to": 0.1}, {"name": "cosine", "warmup": 5}
+    for first, second, expected in [
+        (phase, named, named),
+        (named, phase, phase),
+        (phase, {"to": 0.2}, phase | {"to": 0.2}),
+        (named, {"name": "linear"}, named | {"name": "linear"}),
+    ]:
+        paths = write(f"name: adamw\nschedule: {first}"), write(f"schedule: {second}", "more.yaml")
+        assert load_config(*paths)["schedule"] == expected
