@@ -150,6 +150,10 @@ def collectives_skipped() -> Iterator[None]:
         c10d._new_group_with_tag = new_group
 
 
+def has_gradient_hooks(param: Tensor) -> bool:
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
 def collective_device(ranks: dist.ProcessGroup | None) -> str:
     """A device that the process group's back end serves."""
     return dist.distributed_c10d._get_object_coll_device(ranks)

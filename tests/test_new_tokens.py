@@ -176,3 +176,20 @@ def test_lora_on_a_model_that_was_built_for_before_draws_no_warning(load):
     model = load("llama")
     build_optimizer(model, {"name": "adamw", "train_only": {"role": "head"}})
     assert not plan_optimizer(with_lora(model, ["q_proj"]), {"name": "adamw"}).warnings
+
+
+def test_tables_under_modules_to_save_keep_their_other_rows(load):
+    model = with_lora(load("llama"), ["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    before = weights(model)
+    train(model, build_optimizer(model, RECIPE))
+    tables = {name: param for name, param in model.named_parameters() if "modules_to_save" in name}
+    moved = [(param != before[name]).any(1).nonzero().flatten().tolist() for name, param in tables.items()]
+    assert moved == [[20, 21, 22, 23]] * 2
+
+
+def test_a_short_run_hears_of_rows_without_a_gradient_in_its_last_step(load):
+    model = load("llama")
+    optimizer = build_optimizer(model, load_config(RECIPE, overrides=["total_steps=20"]))
+    train(model, optimizer, 19, TOKENS % 20)
+    with pytest.warns(ConfigWarning, match="none of them has had a gradient"):
+        train(model, optimizer, 1, TOKENS % 20)

@@ -121,9 +121,14 @@ def with_lora(model, task):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize(("recipe", "kind", "form"), RUNS)
-def test_a_recipe_prints_no_warning(recipe, kind, form, dtype):
+def test_a_recipe_prints_no_warning(recipe, kind, form, dtype, tmp_path):
     torch.manual_seed(0)
     model, batch, task = MODELS[kind]()
+    if recipe == "new_tokens.yaml":
+        model.save_pretrained(tmp_path)
+        model = type(model).from_pretrained(tmp_path)
+        model.resize_token_embeddings(36, mean_resizing=False)
+        batch = dict.fromkeys(batch, TOKENS + 19)
     model = (with_lora(model, task) if form == "lora" else model).to(dtype)
     batch = {key: value.to(dtype) if value.is_floating_point() else value for key, value in batch.items()}
     # LoRA freezes the batch norms, and it is right to ask what becomes of their statistics.

@@ -214,3 +214,10 @@ def sum_after_skipped_collectives():
 
 def test_skipped_collectives_reach_no_other_rank():
     assert run_on_ranks(sum_after_skipped_collectives) == [3, 3]
+
+
+def test_both_kinds_of_gradient_hook_are_seen():
+    params = [torch.ones(1, requires_grad=True) for _ in range(3)]
+    params[1].register_hook(print)
+    params[2].register_post_accumulate_grad_hook(print)
+    assert list(map(private.has_gradient_hooks, params)) == [False, True, True]

@@ -11,7 +11,11 @@ optimizer:
     exclude:
     - {role: no_decay, ndim: 2-4}   # position tables
     - token_type|lora_|original_module
-  train_only: [*new_tokens, lora_|modules_to_save]
+  train_only:
+  - *new_tokens
+  - lora_
+  - {param_str_match: modules_to_save, exclude: {role: [embedding, head]}}
   param_groups:
-  - {name: lora, param_str_match: lora_|modules_to_save, lr: 2e-4}
+  - {name: lora, param_str_match: lora_, lr: 2e-4}
+  - {name: saved, param_str_match: modules_to_save, exclude: {role: [embedding, head]}, lr: 2e-4}
   drop_frozen: true

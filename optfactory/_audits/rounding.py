@@ -23,6 +23,10 @@ _HELD_STILL = 1e-9
 """A lower rate comes from a scale that is meant to hold the weights."""
 _FIND_THEIR_OWN_RATE = ("Adadelta", "LBFGS", "Rprop")
 _WITH_ROUNDING = {"SGD": "decoupled_sgdw", "Muon": "decoupled_muon"}
+_DECAY_OF = {
+    "adamw": "not added to the gradient",
+    **dict.fromkeys(_WITH_ROUNDING.values(), "not multiplied by lr, so write the product of the two"),
+}
 
 
 class _Stepped(NamedTuple):
@@ -54,11 +58,13 @@ class RoundingAudit(Audit):
             fastest = max(sample, key=lambda stepped: stepped.rate)
             name = _WITH_ROUNDING.get(fastest.class_name, "adamw")
             change = "Set" if fastest.class_name == "AdamW" else f"Use {name} with"
+            has_other_decay = fastest.class_name != "AdamW" and fastest.group.get("weight_decay")
+            decay = f" (its weight_decay is {_DECAY_OF[name]})" if has_other_decay else ""
             yield Finding(
                 "rounding",
                 f"torch's {fastest.class_name} steps bfloat16 weights at a rate of {fastest.rate:.3g}, where rounding "
                 f"takes back the update of about {lost / moving:.0%} of them, so the model will learn little. "
-                f"{change} rounding: stochastic, or load the model in float32.",
+                f"{change} rounding: stochastic{decay}, or load the model in float32.",
             )
 
 

@@ -19,6 +19,7 @@ from optfactory.optim._shards import local_part, local_rows, local_values
 
 # A new token may be rare, but one that is missing from so many batches in a row hardly trains either.
 _PATIENCE = 200
+_SHORTEST_RUN = 20
 
 
 class RowAudit(Audit):
@@ -30,6 +31,7 @@ class RowAudit(Audit):
     interval = 100
 
     def __init__(self) -> None:
+        self._patience = _PATIENCE
         self._watched: dict[str, list[RowRun]] = {}
         self._is_reached: dict[str, Tensor] = {}
         """For each watched parameter that has had a gradient, whether this rank saw any in the chosen rows."""
@@ -44,6 +46,8 @@ class RowAudit(Audit):
                 name: _chosen(runs) for name, runs in plan.rows.items() if name not in plan.frozen
             }
             self._is_reached = {}
+            left = (view.setup.length.total_steps or 0) - view.progress.steps
+            self._patience = left - 1 if _SHORTEST_RUN <= left <= _PATIENCE else _PATIENCE
         params = {
             name: p for name, p, _ in entries(view.optimizer) if name in self._watched and not p.is_meta
         }
@@ -52,11 +56,11 @@ class RowAudit(Audit):
             if param.grad is not None and not is_freed(param.grad):
                 is_reached = _has_gradient(param, param.grad, self._watched[name])
                 self._is_reached[name] = is_reached | self._is_reached.get(name, False)
-        if view.age == FIRST_STEPS - 1 or (view.age and view.age % self.interval == 0):
+        if view.age in (FIRST_STEPS - 1, self._patience) or (view.age and view.age % self.interval == 0):
             for name, param in params.items():
                 if self._is_reached_on_any_rank(name, param):
                     del self._watched[name]
-        if view.age >= _PATIENCE:
+        if view.age >= self._patience:
             yield from self._report()
 
     def _is_reached_on_any_rank(self, name: str, param: Tensor) -> bool:
@@ -75,8 +79,8 @@ class RowAudit(Audit):
         if unreached:
             yield Finding(
                 "rows",
-                f"The config chooses the rows {some(unreached)}, but none of them has had a gradient in {_PATIENCE} "
-                "steps. If they are meant to be new tokens, check that the data has those. A padded vocabulary has "
+                f"The config chooses the rows {some(unreached)}, but none of them has had a gradient in "
+                f"{self._patience} steps. If they are meant to be new tokens, check that the data has those. A padded vocabulary has "
                 "more rows than the tokenizer has tokens, so its last rows are not the new ones: set rows to the "
                 "ids from tokenizer.convert_tokens_to_ids.",
             )

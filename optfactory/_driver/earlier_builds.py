@@ -7,7 +7,7 @@ parameter, which would pickle them, nor under a weak reference to it, which `tor
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -40,6 +40,8 @@ class _Note(NamedTuple):
     """What this build planned from."""
     left: bool | None
     """None if it says nothing without the optimizer: the stages switch it, or it is set for some rows only."""
+    written: bool
+    """What the build or a stage has set last. Any other value is the user's."""
 
 
 _notes = WeakIdKeyDictionary()  # For each module, the notes by the names of its own parameters.
@@ -73,12 +75,22 @@ def note_build(decisions: Decisions, model: nn.Module, params: Params) -> None:
         info = decisions.inventory.params[at]
         is_passing = info.name in timeline.sometimes_frozen or (at in with_rows and not info.requires_grad)
         own = not info.requires_grad if at in marked else info.requires_grad
-        notes[at] = _Note(build, own, info.requires_grad, None if is_passing else param.requires_grad)
+        notes[at] = _Note(
+            build, own, info.requires_grad, None if is_passing else param.requires_grad, param.requires_grad
+        )
     if all(note.left == note.own for note in notes.values()):
         forget_builds(model, params)
         return
     for module, name, at in _slots(model, params):
         _notes.setdefault(module, {})[name] = notes[at]
+
+
+def note_switched(model: nn.Module, params: Iterable[nn.Parameter]) -> None:
+    """To be called once a stage has set the flags of these parameters."""
+    switched = dict(enumerate(params))
+    for module, name, at in _slots(model, switched):
+        if note := _notes.get(module, {}).get(name):
+            _notes[module][name] = note._replace(written=switched[at].requires_grad)
 
 
 def forget_builds(model: nn.Module, params: Params) -> None:
@@ -96,7 +108,9 @@ def _notes_in_force(model: nn.Module, params: Params) -> dict[int, _Note]:
     for notes in by_build.values():
         for flag in (True, False):
             if not _was_set_throughout(flag, notes, params):
-                in_force |= {at: note for at, note in notes.items() if params[at].requires_grad == flag}
+                in_force |= {
+                    at: note for at, note in notes.items() if params[at].requires_grad == flag == note.written
+                }
     return in_force
 
 

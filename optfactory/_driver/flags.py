@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Set
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from optfactory._driver.earlier_builds import note_switched
 from optfactory._driver.norm_statistics import mark_frozen
 from optfactory._setup import Setup
 from optfactory._torch_private import refresh_fsdp2
@@ -17,17 +19,19 @@ def set_flags(
     optimizer: Optimizer, model: nn.Module | None, setup: Setup, frozen: Set[str], is_forced: bool
 ) -> None:
     """With `is_forced`, the `frozen` parameters require a gradient too, as DDP's constructor needs."""
-    has_changed, forced = False, set()
+    changed: list[Any] = []
+    forced = set()
     for name, param, _ in entries(optimizer):
         if name in setup.timeline.sometimes_frozen:
             is_trainable = is_forced or name not in frozen
-            has_changed |= param.requires_grad != is_trainable
+            changed += [param] if param.requires_grad != is_trainable else []
             set_trainable(param, is_trainable)
             if is_forced and name in frozen:
                 forced.add(param)
     if model is not None and setup.holds_norm_statistics:
         mark_frozen(model, forced)
-    if model is not None and has_changed:
+    if model is not None and changed:
+        note_switched(model, changed)
         refresh_fsdp2(model)
 
 

@@ -44,12 +44,13 @@ def lay_out_groups(
             continue
         base = name_of(rule) if rule else DEFAULT_GROUP
         place = rule.place if rule else spec.place
+        scale_place = rule.giver_of("lr_scale").place if rule and "lr_scale" in rule.gives else place
         parts = _split_by_scale(sorted(members), scales)
         for own_scale, part in parts.items():
             name = base if own_scale == 1 or len(parts) == 1 else _unique(f"{base}_x{own_scale:.3g}", taken)
             scale = own_scale * (rule.lr_scale if rule else 1.0)
             with problems.collecting():
-                scaled = _scaled_options(settings, scale, place)
+                scaled = _scaled_options(settings, scale, scale_place)
                 groups.append(GroupDecision(name, rule, place, settings, scale, scaled, tuple(part)))
     return tuple(groups)
 

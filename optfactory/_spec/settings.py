@@ -99,6 +99,16 @@ def read_merged_settings(
                 f"this reaches {example}, whose optimizer, {algorithm.name}, has no {setting}.",
                 "Leave those parameters out of this rule with exclude.",
             )
+    # The first rule is often an exception, which is not meant to get the general rule's values.
+    for setting, rule in givers.items():
+        is_for_another = "optimizer" in rule.gives and rule.algorithm and rule.algorithm is not algorithm
+        if is_for_another and setting in entries.keys() & algorithm.arguments.keys() - {"weight_decay"}:
+            problems.warn(
+                entries[setting].place,
+                f"this is written for {rule.gives['optimizer'].value}, but reaches {example}, which "
+                f"{givers['optimizer'].place.path} gives to {algorithm.name}.",
+                f"Give that rule its own {setting}.",
+            )
     if extra:
         entries["extra"] = Node(extra, place)
     settings = read_rule_settings(algorithm, entries, place, top, problems)

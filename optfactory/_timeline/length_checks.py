@@ -40,11 +40,9 @@ def checked_length(
             duration.check(length)
     for schedule in filter(None, (timeline.schedule, *timeline.group_schedules.values(), *curves)):
         _check_schedule(schedule, length.total_steps, "the run", length, problems)
-    for schedule in (timeline.schedule, *(stage.schedule for stage in timeline.stages.values())):
-        if isinstance(schedule, Curve) and not schedule.extremes[1]:
-            problems.warn(
-                schedule.place, "it is 0 throughout, so nothing is learned.", "A warm-up needs to: 1."
-            )
+    for curve in (timeline.schedule, *(stage.schedule for stage in timeline.stages.values())):
+        if isinstance(curve, Curve) and not curve.extremes[1]:
+            problems.warn(curve.place, "it is 0 throughout, so nothing is learned.", "A warm-up needs to: 1.")
     _check_stages(timeline, length, problems)
     return length
 

@@ -35,7 +35,7 @@ from optfactory._spec import values
 from optfactory._spec.durations import RunLength
 from optfactory._timeline.length_checks import checked_length
 from optfactory._timeline.progress import Progress
-from optfactory._torch_private import ddp_detach, members
+from optfactory._torch_private import ddp_detach, has_gradient_hooks, members
 from optfactory.optim._groups import entries, group_labels
 
 __all__ = [
@@ -60,6 +60,7 @@ __all__ = [
     "ddp_detach",
     "engines",
     "foreign_load_planner",
+    "has_gradient_hooks",
     "is_ours",
     "list_optimizers",
     "members",

@@ -1,4 +1,4 @@
-"""Copies of modules that allocate no weights."""
+"""Copies of modules that allocate no weights, and of the objects beside them, for code that must leave no trace."""
 
 from __future__ import annotations
 
@@ -38,3 +38,25 @@ def meta_copy(module: nn.Module, copies: dict[Any, Any]) -> nn.Module:
                 children[name] = meta_copy(child, copies)
     twin: nn.Module = copies[module]
     return twin
+
+
+def own_copy(thing: Any) -> Any:
+    """A plain object's copy, whose attributes and their lists and dicts can be changed. Anything else stays shared."""
+    kind: Any = type(thing)
+    is_plain = kind.__new__ is object.__new__ and hasattr(thing, "__dict__") and not hasattr(kind, "__del__")
+    if not is_plain:
+        return thing
+    twin = object.__new__(kind)
+    vars(twin).update(
+        {key: copy.copy(v) if type(v) in (list, set, dict) else v for key, v in vars(thing).items()}
+    )
+    return twin
+
+
+def contents(thing: Any, depth: int = 2) -> list[Any]:
+    """`thing` and what it holds, so that a change shows as another object in the list."""
+    if not depth or isinstance(thing, nn.Module):
+        return [thing]
+    held = thing if type(thing) in (list, set) else thing.values() if type(thing) is dict else ()
+    held = held or (vars(thing).values() if depth == 2 and hasattr(thing, "__dict__") else ())
+    return [thing, *(each for item in held for each in contents(item, depth - 1))]

@@ -20,9 +20,9 @@ from torch.optim import Optimizer
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 from transformers.training_args import OptimizerNames
 
-from optfactory.integrations._adapter import Block, named_parameters, some, warn
+from optfactory.integrations._adapter import Block, has_gradient_hooks, named_parameters, some, warn
 from optfactory.integrations._loss_weights import guide_parameters
-from optfactory.integrations._module_copies import meta_copy
+from optfactory.integrations._module_copies import contents, meta_copy, own_copy
 from optfactory.integrations._training_arguments import default_of, spell_setting
 
 _OPTIMIZER_METHODS = ("create_optimizer", "get_optimizer_cls_and_kwargs", "get_decay_parameter_names")
@@ -162,7 +162,7 @@ class _StandIn:
             }
         if dataclasses.is_dataclass(value) and not isinstance(value, type) and hasattr(value, "__dict__"):
             return self._noting_reads(value)
-        return copy.copy(value) if type(value) in (list, set) else value
+        return copy.copy(value) if type(value) in (list, set) else own_copy(value)
 
     def _noting_reads(self, arguments: Any) -> Any:
         is_state = isinstance(arguments, TrainerState | TrainerControl)
@@ -180,14 +180,20 @@ class _StandIn:
         return twin
 
     def create_optimizer(self) -> None:
-        before = dict(vars(self.trainer))
+        before = self._contents()
         returned = self.trainer.create_optimizer()
         optimizer = self.trainer.optimizer = self.trainer.optimizer or returned
-        for key, value in vars(self.trainer).items():
-            if key != "optimizer" and value is not before.get(key):
+        after = self._contents()
+        for key in after.keys() - {"optimizer"}:
+            if list(map(id, after[key])) != list(map(id, before.get(key, ()))):
                 self.side_effects.add(f"set the trainer's {key}")
+        if any(has_gradient_hooks(twin) for twin in self.copies.values() if isinstance(twin, Tensor)):
+            self.side_effects.add("hook into the gradients")
         if any(value for key, value in vars(optimizer).items() if key == "step" or key.endswith("_hooks")):
             self.side_effects.add("hook into the optimizer")
+
+    def _contents(self) -> dict[str, list[Any]]:
+        return {key: contents(value) for key, value in vars(self.trainer).items()}
 
     def groups(self) -> dict[Tensor, Mapping[str, Any]]:
         """Each real parameter whose copy is in the optimizer and trains, with its group."""

@@ -187,3 +187,10 @@ def test_nothing_is_kept_on_the_model_and_nothing_keeps_it():
     del model
     gc.collect()
     assert frozen() is None
+
+
+def test_what_the_user_freezes_after_a_staged_run_stays_frozen():
+    model, config = Decoder(2), {"name": "adamw", "stages": [{"steps": 1, "train_only": "output"}, {}]}
+    build_optimizer(model, config).step()
+    model.tok_embeddings.requires_grad_(False)
+    assert "tok_embeddings.weight" not in plan_optimizer(model, config).stages[1].trainable

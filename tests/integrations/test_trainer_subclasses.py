@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from examples.staged_task import rows
 from examples.train_transformers import Model
@@ -156,3 +156,29 @@ def test_what_an_override_would_do_is_named_and_does_not_happen(kind, effect, tm
         trainer = trained(kind, tmp_path)
     expected = trained(Trainer, tmp_path)
     torch.testing.assert_close(weights_of(trainer.model), weights_of(expected.model), rtol=0, atol=0)
+
+
+class Averaging(TrainerCallback):
+    def __init__(self, model):
+        self.averages = [param.detach().clone() for param in model.parameters()]
+
+    def on_step_end(self, *args, **kwargs):
+        assert not self.averages[0].is_meta
+
+
+@pytest.mark.parametrize(
+    ("effect", "words"),
+    [
+        (lambda trainer: trainer.add_callback(Averaging(trainer.model)), "callback_handler"),
+        (lambda trainer: setattr(trainer.args, "max_grad_norm", 0.01), "trainer's args"),
+        (lambda trainer: tables(trainer.model)[0].register_hook(print), "hook into the gradients"),
+    ],
+)
+def test_what_an_override_does_besides_is_named_and_leaves_the_real_trainer_alone(effect, words, tmp_path):
+    class Busy(Trainer):
+        def create_optimizer(self):
+            effect(self)
+            return super().create_optimizer()
+
+    with pytest.warns(ConfigWarning, match=words):
+        trained(Busy, tmp_path)

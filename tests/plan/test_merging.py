@@ -198,3 +198,16 @@ def test_a_merged_run_with_stages_and_two_algorithms_resumes_exactly():
             optimizer.step()
         results.append(weights(model))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_an_exception_that_would_get_the_other_algorithms_rate_warns():
+    general = MUON | {"lr": 0.02, "weight_decay": 0}
+    exception = {"layers": 0, "role": "matrix", "optimizer": "adamw"}
+    [warning] = plan(**MERGE, param_groups=[exception, general]).warnings
+    assert warning.startswith("param_groups[1].lr: this is written for decoupled_muon")
+    assert plan(**MERGE, param_groups=[exception | {"lr": 1e-3}, general]).warnings == ()
+
+
+def test_a_scale_that_reaches_an_algorithm_without_a_rate_is_named():
+    message = refusal(**MERGE, param_groups=[{"role": "bias", "optimizer": "no_op"}, FIRST])
+    assert message.startswith("param_groups[1]: a scale is folded into lr")
