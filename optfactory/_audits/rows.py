@@ -80,9 +80,9 @@ class RowAudit(Audit):
             yield Finding(
                 "rows",
                 f"The config chooses the rows {some(unreached)}, but none of them has had a gradient in "
-                f"{self._patience} steps. If they are meant to be new tokens, check that the data has those. A padded vocabulary has "
-                "more rows than the tokenizer has tokens, so its last rows are not the new ones: set rows to the "
-                "ids from tokenizer.convert_tokens_to_ids.",
+                f"{self._patience} steps. If they are meant to be new tokens, check that the data has those. "
+                "A padded vocabulary has more rows than the tokenizer has tokens, so its last rows are not the "
+                "new ones: set rows to the ids from tokenizer.convert_tokens_to_ids.",
             )
 
 
