@@ -94,6 +94,11 @@ TORCH = torch==2.13.0
 	DS_ACCELERATOR=cpu $(INSTALL) -r requirements/deepspeed.txt -e .
 	touch $@
 
+.venv-device/ready: setup.py requirements/device.txt
+	$(VENV) torch==2.14.1
+	$(INSTALL) -r requirements/device.txt -e .
+	touch $@
+
 .venv-benchmark/ready: setup.py requirements/benchmark.txt
 	$(VENV) $(TORCH)
 	DS_ACCELERATOR=cpu $(INSTALL) -r requirements/benchmark.txt -e ".[hf]"
