@@ -44,13 +44,25 @@ def has_lazy_values(tensor: Tensor) -> bool:
     return tensor._is_zerotensor() or tensor.is_neg()
 
 
-def each_norm(tensors: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """On a GPU this and `multiply_each` take many tensors in one launch."""
-    return tuple(torch._foreach_norm(tensors, 2, dtype=dtype))
+# On a GPU, each of these takes many tensors in one launch, if they have one dtype and no gaps in memory.
+
+
+def each_norm(
+    tensors: Sequence[Tensor], dtype: torch.dtype | None = None, order: float = 2
+) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), order, dtype=dtype)
 
 
 def multiply_each(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def subtract_each(tensors: list[Tensor], others: list[Tensor]) -> None:
+    torch._foreach_sub_(tensors, others)
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -63,6 +75,22 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def native_library() -> ctypes.CDLL:
     """torch's compiled module. On Linux it leads to the symbols of the OpenMP runtime that torch uses."""
     return ctypes.CDLL(torch._C.__file__)
+
+
+# Autograd.
+
+
+def backward_id() -> int:
+    """A number for the backward pass that is running. One inside another has its own."""
+    return torch._C._current_graph_task_id()
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_scaled_a_loss(scaler: torch.amp.GradScaler) -> bool:
+    return scaler.is_enabled() and scaler._scale is not None
 
 
 # torch.compile. The public decorator imports the compiler at once, which takes seconds.
@@ -154,6 +182,10 @@ def has_gradient_hooks(param: Tensor) -> bool:
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
 
 
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
 def collective_device(ranks: dist.ProcessGroup | None) -> str:
     """A device that the process group's back end serves."""
     return dist.distributed_c10d._get_object_coll_device(ranks)
@@ -165,6 +197,13 @@ def collective_device(ranks: dist.ProcessGroup | None) -> str:
 def ddp_parameters(wrapper: DistributedDataParallel) -> Sequence[Tensor]:
     """The parameters that the wrapper found, or none if its constructor failed."""
     return wrapper._module_parameters if hasattr(wrapper, "reducer") else ()
+
+
+def ddp_ignored(wrapper: DistributedDataParallel) -> set[Tensor]:
+    """The parameters that it was told to leave to each rank. It also lists those that it only averages later."""
+    if not hasattr(wrapper, "reducer") or not wrapper.parameters_to_ignore:
+        return set()
+    return set(wrapper.module.parameters()) - {*wrapper._module_parameters, *wrapper._delay_all_reduce_params}
 
 
 def ddp_may_be_left_early(wrapper: DistributedDataParallel) -> bool:
@@ -210,6 +249,24 @@ def fsdp2_shards(model: nn.Module) -> dict[Tensor, Tensor]:
         for param in unit.fsdp_params
     )
     return {p._unsharded_param: p.sharded_param for p in params if hasattr(p, "_unsharded_param")}
+
+
+def fsdp2_ignored(model: nn.Module) -> dict[Tensor, Any]:
+    """For each parameter inside an FSDP2 module that none of them manages, the device mesh of the innermost."""
+    meshes: dict[Tensor, Any] = {}
+    managed: set[Any] = set()
+    for module in _fsdp2_modules(model):
+        for unit in _fsdp2_units(module):
+            managed.update(
+                getattr(p, key, None)
+                for p in unit.fsdp_params
+                for key in ("sharded_param", "_unsharded_param")
+            )
+    for module in _fsdp2_modules(model):
+        units = [unit for inner in _fsdp2_modules(module) for unit in _fsdp2_units(inner)]
+        if units:
+            meshes |= dict.fromkeys(set(module.parameters()) - managed, units[0].mesh_info.mesh)
+    return meshes
 
 
 def refresh_fsdp2(model: nn.Module) -> None:

@@ -37,7 +37,8 @@ DEPEND_ON_VERSIONS = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.startswith(DEPEND_ON_VERSIONS) or hasattr(item.module, "run_on_ranks"):
+        uses_ranks = hasattr(item.module, "run_on_ranks") and "sentence_transformers" not in item.nodeid
+        if item.nodeid.startswith(DEPEND_ON_VERSIONS) or uses_ranks:
             item.add_marker("versions")
 
 

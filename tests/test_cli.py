@@ -151,7 +151,7 @@ def test_a_model_option_that_cannot_be_used(folder, words, message, capsys):
 def test_a_timm_name(name, capsys):
     assert main(["inspect", name, "--set", "num_classes=3"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["fc.weight", "3x512", "head"] in rows
+    assert ["fc.weight", "3x512", "head", "task_head"] in rows
     assert ["layer4.0", "to", "layer4.1", "6-7"] in rows
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,13 +48,13 @@ class Algorithms:
             options["weight_decay"] = 1e-4 if group["weight_decay"] else 0.0
         return traits_of(cls, arguments, options)
 
-    def not_elementwise(self) -> list[str]:
-        """The algorithms that need whole tensors. A group's own keys may choose one, as `use_muon` does."""
+    def without(self, has_trait: Callable[[Traits], bool]) -> list[str]:
+        """The algorithms that lack a trait. A group's own keys may choose one, as `use_muon` does."""
         groups = self.planned_options if len(self.constructors) == 1 else [""]
         return [
             name
             for name in self.constructors
-            if not all(self.traits({"optimizer": name, "name": group}).is_elementwise for group in groups)
+            if not all(has_trait(self.traits({"optimizer": name, "name": group})) for group in groups)
         ]
 
     def planned_traits(self, group: Group) -> Traits:

@@ -20,7 +20,7 @@ from optfactory._spec.algorithm import Decay
 from optfactory.optim._base import BaseOptimizer
 from optfactory.optim._moments import by_moment
 from optfactory.optim._options import Group, State
-from optfactory.optim._schema import Schema
+from optfactory.optim._schema import Schema, leaves
 
 _SECOND_MOMENT = re.compile(r"(^|_)(sq|square|var|variance|sum)($|_)")
 # The other classes of torch.optim add the decay to the gradient, unless told otherwise.
@@ -55,6 +55,7 @@ class Traits:
     def __init__(self, trial: Trial) -> None:
         self.cls, self._trial = trial.cls, trial
         self._schemas: dict[object, Schema | None] = {}
+        self._samples: dict[object, State] = {}
 
     # Options.
 
@@ -177,6 +178,30 @@ class Traits:
             [(weight.detach() - start[0]).flatten() for weight, start in zip(weights, series, strict=True)]
         )
 
+    @cached_property
+    def steps_in_parts(self) -> bool:
+        """Whether a step ends the same if each parameter gets a call of its own. False where no trial can show it."""
+
+        def outcome(in_parts: bool) -> list[Any]:
+            generator = torch.Generator().manual_seed(0)
+            weights, *steps = (
+                [
+                    torch.randn(4, 6, generator=generator, dtype=torch.float32, device="cpu") * size
+                    for size in (8, 1, 3)
+                ]
+                for _ in range(9)
+            )
+            optimizer = self._trial.run([weights[:2], weights[2]], steps, in_parts=in_parts)
+            # What a class gathers over all parameters may reach the weights only after many steps.
+            shared = [value for key, value in optimizer.state.items() if not isinstance(key, Tensor)]
+            found = leaves([weights, optimizer.param_groups, shared, [*vars(optimizer).values()]])
+            numbers = [value for value in found if isinstance(value, int | float | Tensor)]
+            return sorted(repr(value.tolist() if isinstance(value, Tensor) else value) for value in numbers)
+
+        with suppress(Exception):
+            return self.takes_split_groups and outcome(in_parts=True) == outcome(in_parts=False)
+        return False
+
     def refusal_of(self, is_sparse: bool) -> str:
         """What it raises in a step with a sparse gradient, or with a dense one, if that is the reason."""
         return self._refusals[is_sparse]
@@ -215,6 +240,13 @@ class Traits:
         with suppress(Exception):  # It may need a closure, second derivatives or a GPU.
             return dict(self._trial.run([like.detach().clone()], [0.0]).state_dict()["state"].get(0, {}))
         return None
+
+    def sample_state(self, param: Tensor) -> State:
+        """The state of a tiny parameter with this one's dtype and device. Empty if the class cannot step it."""
+        if (key := (param.ndim, param.dtype, param.device)) not in self._samples:
+            like = small_tensor(param.ndim, param.dtype).to(param.device)
+            self._samples[key] = self.first_state(like) or {}
+        return self._samples[key]
 
     def state_when_built(self, like: Tensor) -> State:
         """Nothing, but for a class such as Adagrad, which makes its state only in its constructor."""
@@ -284,7 +316,9 @@ class _SubclassTraits(Traits):
 
     @cached_property
     def is_elementwise(self) -> bool:
-        return self.cls._is_elementwise and super().is_elementwise
+        """The trial goes without narrow state, whose rounding noise does depend on an element's place."""
+        trial = self._trial._replace(options={**self._trial.options, "state_dtype": None})
+        return self.cls._is_elementwise and Traits(trial).is_elementwise
 
     @cached_property
     def _instance(self) -> Any:
@@ -312,7 +346,7 @@ class _SubclassTraits(Traits):
 
 class _OwnTraits(_SubclassTraits):
     writes_into_groups = False
-    follows_lr = takes_several_rates = takes_split_groups = True
+    follows_lr = takes_several_rates = takes_split_groups = steps_in_parts = True
 
     @cached_property
     def is_elementwise(self) -> bool:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from optfactory._runtime.ranks import is_distributed
 from optfactory._torch_private import collectives_skipped, step_without_hooks
 from optfactory.optim._options import Group
+from optfactory.optim._parts import StepInParts
 
 # Sizes that differ, so that each dimension of a state tensor shows which of the parameter's it is.
 _SIZES = (2, 3, 5, 7, 11, 13)
@@ -38,14 +39,20 @@ class Trial(NamedTuple):
 
     def run(
         self,
-        weights: Sequence[Tensor],
+        weights: Sequence[Tensor | list[Tensor]],
         steps: Sequence[Gradients] = (),
         before_step: Callable[[int, list[Group]], None] = lambda step, groups: None,
         closure: Callable[[], float] | None = None,
+        in_parts: bool = False,
     ) -> Optimizer:
-        """An optimizer with a group for each weight, after these steps. Raises whatever the class raises."""
+        """An optimizer with a group for each weight, after these steps. Raises whatever the class raises.
+
+        A list in `weights` is one group. With `in_parts`, each step takes one call for each weight, the last first.
+        """
+        members = [weight if isinstance(weight, list) else [weight] for weight in weights]
         groups = [
-            copy.deepcopy(dict(self.options)) | {"params": [weight.requires_grad_()]} for weight in weights
+            copy.deepcopy(dict(self.options)) | {"params": [weight.requires_grad_() for weight in own]}
+            for own in members
         ]
         with _without_trace():
             optimizer = self.cls(groups, **self.arguments)
@@ -53,16 +60,28 @@ class Trial(NamedTuple):
                 getattr(optimizer, "train", lambda: None)()
             for step, gradients in enumerate(steps):
                 before_step(step, optimizer.param_groups)
-                for at, param in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+                params = [param for group in optimizer.param_groups for param in group["params"]]
+                for at, param in enumerate(params):
                     param.grad = (
                         gradients[at] if isinstance(gradients, Sequence) else self._filled(param, gradients)
                     )
-                step_without_hooks(self.cls)(optimizer, *filter(None, [closure]))
+                if in_parts:
+                    _step_each_alone(optimizer, params[::-1])
+                else:
+                    step_without_hooks(self.cls)(optimizer, *filter(None, [closure]))
         return optimizer
 
     def _filled(self, param: Tensor, value: float) -> Tensor:
         grad = torch.full_like(param, value)
         return grad.to_sparse() if issubclass(self.cls, torch.optim.SparseAdam) else grad
+
+
+def _step_each_alone(optimizer: Optimizer, params: Sequence[Tensor]) -> None:
+    parts = StepInParts(optimizer)
+    for param in params:
+        with parts.only(optimizer, [param]):
+            step_without_hooks(type(optimizer))(optimizer)
+    parts.finish(optimizer)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
+from optfactory._runtime.ranks import Unshared
 from optfactory._setup import Setup
 from optfactory._timeline.progress import Progress
 
@@ -22,6 +23,7 @@ class View(NamedTuple):
     progress: Progress
     age: int
     """The steps since the build, a load, or the last change of `requires_grad`."""
+    unshared: Unshared | None = None
 
 
 class Finding(NamedTuple):
@@ -38,8 +40,12 @@ class Audit:
         return age < FIRST_STEPS or age % self.interval == 0
 
     def look(self, view: View) -> Iterator[Finding]:
-        """The gradients exist, and no weight has moved."""
-        raise NotImplementedError
+        """No weight has moved in this step. Under `step_in_backward`, most gradients do not exist yet."""
+        return iter(())
 
-    def look_after_update(self, optimizer: Optimizer) -> None:
-        """Follows each `look`, if the update was made."""
+    def look_at_gradients(self, view: View) -> None:
+        """Before each update. A step may have several, and the groups then hold only that update's parameters."""
+
+    def look_after_step(self, view: View) -> Iterator[Finding]:
+        """All weights have moved. This is left out if the step was skipped."""
+        return iter(())

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from torch.optim import Optimizer
-
 from optfactory._audits.audit import Audit, Finding, View
 from optfactory._audits.ddp import DdpAudit
 from optfactory._audits.gradients import GradientAudit
 from optfactory._audits.model import ModelAudit
 from optfactory._audits.moments import MomentAudit
+from optfactory._audits.norms import NormAudit
 from optfactory._audits.overrun import OverrunAudit
 from optfactory._audits.rates import RateAudit
 from optfactory._audits.rounding import RoundingAudit
@@ -28,20 +27,25 @@ class Auditor:
             MomentAudit(),
             GradientAudit(),
             RowAudit(),
+            NormAudit(),
             RateAudit(),
             RoundingAudit(),
             OverrunAudit(),
         )
         self._due: list[Audit] = []
 
-    def before_update(self, view: Callable[[], View]) -> None:
+    def before_step(self, view: Callable[[], View]) -> None:
         self._due = [audit for audit in self._audits if audit.is_due(self.age)]
         for audit in self._due:
             self.report(audit.look(view()))
 
-    def after_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, view: Callable[[], View]) -> None:
         for audit in self._due:
-            audit.look_after_update(optimizer)
+            audit.look_at_gradients(view())
+
+    def after_step(self, view: Callable[[], View]) -> list[Finding]:
+        """For the caller to report once the step is counted, since a warning may be turned into an error."""
+        return [finding for audit in self._due for finding in audit.look_after_step(view())]
 
     def report(self, findings: Iterable[Finding]) -> None:
         for topic, message in findings:

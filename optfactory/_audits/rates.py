@@ -63,10 +63,11 @@ class RateAudit(Audit):
         )
         yield from _check_decay(view, groups, planned)
 
-    def look_after_update(self, optimizer: Optimizer) -> None:
-        for name, group in _with_rates(optimizer).items():
+    def look_after_step(self, view: View) -> Iterator[Finding]:
+        for name, group in _with_rates(view.optimizer).items():
             if name in self._before_update and float(group["lr"]) != self._before_update[name]:
                 self._set_by_the_class.add(name)
+        return iter(())
 
     def _check_wipe(self, groups: list[Group], planned: Rates) -> Iterator[Finding]:
         rates = {float(group["lr"]) for group in groups}

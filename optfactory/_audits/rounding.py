@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -30,32 +31,55 @@ _DECAY_OF = {
 
 
 class _Stepped(NamedTuple):
-    weight: Tensor
-    grad: Tensor
+    param: Tensor
     group: Group
     class_name: str
     rate: float
 
 
+class _Sample(NamedTuple):
+    stepped: _Stepped
+    pair: Tensor
+    """A row of some weights, and one of their gradients."""
+    stands_for: float
+    """So many elements."""
+
+
 class RoundingAudit(Audit):
     """It judges the tensors in the groups, so a trainer's float32 master weights pass."""
+
+    def __init__(self) -> None:
+        self._samples: list[_Sample] = []
 
     def is_due(self, age: int) -> bool:
         return age == 0
 
     def look(self, view: View) -> Iterator[Finding]:
-        if not (sample := _by_size(list(_stepped_in_bfloat16(view)))):
+        self._samples = []
+        return iter(())
+
+    def look_at_gradients(self, view: View) -> None:
+        self._samples += _sample_by_size(list(_stepped_in_bfloat16(view)))
+
+    def look_after_step(self, view: View) -> Iterator[Finding]:
+        samples, self._samples = self._samples, []
+        if not samples:
             return
-        pairs = [_elements(stepped) for stepped in sample]
-        on_host = torch.cat([pair.to(pairs[0].device) for pair in pairs], 1).cpu().float()
-        lost = moving = 0
-        for stepped, (weights, grads) in zip(
-            sample, on_host.split([p.shape[1] for p in pairs], 1), strict=True
+        on_host = torch.cat([sample.pair.to(samples[0].pair.device) for sample in samples], 1).cpu().float()
+        lost = moving = 0.0
+        for sample, (weights, grads) in zip(
+            samples, on_host.split([sample.pair.shape[1] for sample in samples], 1), strict=True
         ):
-            is_lost = (weights.abs() + _usual_move(stepped, weights, grads)).bfloat16() == weights.abs()
-            lost, moving = lost + int((is_lost & (grads != 0)).sum()), moving + int((grads != 0).sum())
+            is_lost = (
+                weights.abs() + _usual_move(sample.stepped, weights, grads)
+            ).bfloat16() == weights.abs()
+            each = sample.stands_for / len(weights)
+            lost, moving = (
+                lost + each * int((is_lost & (grads != 0)).sum()),
+                moving + each * int((grads != 0).sum()),
+            )
         if lost > moving / 2:
-            fastest = max(sample, key=lambda stepped: stepped.rate)
+            fastest = max((sample.stepped for sample in samples), key=lambda stepped: stepped.rate)
             name = _WITH_ROUNDING.get(fastest.class_name, "adamw")
             change = "Set" if fastest.class_name == "AdamW" else f"Use {name} with"
             has_other_decay = fastest.class_name != "AdamW" and fastest.group.get("weight_decay")
@@ -81,7 +105,7 @@ def _stepped_in_bfloat16(view: View) -> Iterator[_Stepped]:
         for param in params if rate > _HELD_STILL else ():
             weight, grad = local_values(param.detach()), local_values(param.grad)
             if weight.shape == grad.shape and _is_readable(weight) and _is_readable(grad):
-                yield _Stepped(weight, grad, group, cls.__name__, rate)
+                yield _Stepped(param, group, cls.__name__, rate)
 
 
 def _is_readable(tensor: Tensor) -> bool:
@@ -89,17 +113,17 @@ def _is_readable(tensor: Tensor) -> bool:
     return is_plain and tensor.numel() > 0 and not is_freed(tensor)
 
 
-def _by_size(tensors: Sequence[_Stepped]) -> list[_Stepped]:
-    """A few, evenly spaced over all elements. A large tensor may be among them several times."""
-    ends = list(accumulate(stepped.weight.numel() for stepped in tensors))
+def _sample_by_size(tensors: Sequence[_Stepped]) -> Iterator[_Sample]:
+    """A few, evenly spaced over all elements."""
+    ends = list(accumulate(local_values(stepped.param).numel() for stepped in tensors))
     shares = [(number + 0.5) / _SAMPLED_TENSORS for number in range(_SAMPLED_TENSORS if tensors else 0)]
-    return [tensors[bisect.bisect(ends, share * ends[-1])] for share in shares]
-
-
-def _elements(stepped: _Stepped) -> Tensor:
-    """A row of some weights, and one of their gradients. An odd stride meets every column."""
-    stride = stepped.weight.numel() // _SAMPLED_ELEMENTS | 1
-    return torch.stack([tensor.flatten()[::stride].bfloat16() for tensor in (stepped.weight, stepped.grad)])
+    for at, times in Counter(bisect.bisect(ends, share * ends[-1]) for share in shares).items():
+        param = tensors[at].param
+        assert param.grad is not None
+        weight, grad = local_values(param.detach()), local_values(param.grad)
+        stride = weight.numel() // _SAMPLED_ELEMENTS | 1  # An odd one meets every column.
+        pair = torch.stack([tensor.flatten()[::stride].bfloat16() for tensor in (weight, grad)])
+        yield _Sample(tensors[at], pair, times * ends[-1] / _SAMPLED_TENSORS)
 
 
 def _usual_move(stepped: _Stepped, weights: Tensor, grads: Tensor) -> Tensor | float:
@@ -112,6 +136,6 @@ def _usual_move(stepped: _Stepped, weights: Tensor, grads: Tensor) -> Tensor | f
             return rate * weights.square().mean().sqrt().clamp(min=group["eps"][1])
         case "Muon":
             return rate * (
-                0.2 if group["adjust_lr_fn"] == "match_rms_adamw" else 1 / math.sqrt(stepped.weight.shape[1])
+                0.2 if group["adjust_lr_fn"] == "match_rms_adamw" else 1 / math.sqrt(stepped.param.shape[1])
             )
     return rate

@@ -48,14 +48,20 @@ class RowAudit(Audit):
             self._is_reached = {}
             left = (view.setup.length.total_steps or 0) - view.progress.steps
             self._patience = left - 1 if _SHORTEST_RUN <= left <= _PATIENCE else _PATIENCE
-        params = {
-            name: p for name, p, _ in entries(view.optimizer) if name in self._watched and not p.is_meta
-        }
-        self._watched = {name: self._watched[name] for name in params}
-        for name, param in params.items():
+        return iter(())
+
+    def look_at_gradients(self, view: View) -> None:
+        for name, param in self._watched_params(view).items():
             if param.grad is not None and not is_freed(param.grad):
                 is_reached = _has_gradient(param, param.grad, self._watched[name])
                 self._is_reached[name] = is_reached | self._is_reached.get(name, False)
+
+    def _watched_params(self, view: View) -> dict[str, Tensor]:
+        return {name: p for name, p, _ in entries(view.optimizer) if name in self._watched and not p.is_meta}
+
+    def look_after_step(self, view: View) -> Iterator[Finding]:
+        params = self._watched_params(view)
+        self._watched = {name: self._watched[name] for name in params}
         if view.age in (FIRST_STEPS - 1, self._patience) or (view.age and view.age % self.interval == 0):
             for name, param in params.items():
                 if self._is_reached_on_any_rank(name, param):

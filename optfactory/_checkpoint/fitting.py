@@ -15,7 +15,9 @@ from optfactory._checkpoint.reading import Checkpoint, SavedParam
 from optfactory._checkpoint.record import CHECKPOINT
 from optfactory._runtime.ranks import is_dtensor
 from optfactory._spec.keys import RESERVED_GROUP_KEYS
+from optfactory.optim._base import BaseOptimizer
 from optfactory.optim._groups import entries
+from optfactory.optim._mixed import member_for
 from optfactory.optim._moments import laid_out_like
 from optfactory.optim._options import Group, State
 from optfactory.optim._shards import placed_like
@@ -65,30 +67,41 @@ def _stored_like(value: Any, param: Tensor) -> Any:
     return laid_out_like(value, param) if type(value) is Tensor and not value.is_sparse else value
 
 
-def load_fitted(optimizer: Optimizer, state_dict: StateDict, *args: Any, **kwargs: Any) -> Any:
+def load_fitted(
+    optimizer: Optimizer, algorithms: Algorithms, state_dict: StateDict, *args: Any, **kwargs: Any
+) -> Any:
     result = type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
-    for key, (_, param, _) in enumerate(entries(optimizer)):
-        if key in state_dict["state"] and param in optimizer.state:
-            _undo_casts(optimizer.state[param], state_dict["state"][key], param)
+    traits: dict[int, Traits] = {}
+    for key, (_, param, group) in enumerate(entries(optimizer)):
+        is_ours = isinstance(member_for(optimizer, group), BaseOptimizer)  # They see to this themselves.
+        if key in state_dict["state"] and param in optimizer.state and not is_ours:
+            if id(group) not in traits:
+                traits[id(group)] = algorithms.traits(group)
+            sample = traits[id(group)].sample_state(param)
+            _as_a_step_leaves_it(optimizer.state[param], state_dict["state"][key], sample, param)
     return result
 
 
-def _undo_casts(loaded: State, saved: State, param: Tensor) -> None:
-    """torch casts all state but `step` to its parameter's dtype, and garbles text.
+def _as_a_step_leaves_it(loaded: State, saved: State, sample: State, param: Tensor) -> None:
+    """Give each tensor the dtype and the device that the class itself chooses, as `sample` shows them.
 
-    Beside bfloat16 weights that rounds running scalars such as NAdam's `mu_product`, and the resumed run
-    parts from the unbroken one. Masks and indices would come back as floats.
+    torch's own rule is to move and cast all but `step` like the parameter, and it has announced an end to the casts.
+    That rounds running scalars such as NAdam's `mu_product`, turns masks into floats and garbles text. A scalar on
+    the wrong device has the host wait for it in every step.
     """
     for key, value in saved.items():
-        cast = loaded.get(key)
-        if isinstance(value, str) and isinstance(cast, str):
+        found, like = loaded.get(key), sample.get(key)
+        if isinstance(value, str) and isinstance(found, str):
             loaded[key] = value
-        elif (
-            isinstance(value, Tensor)
-            and isinstance(cast, Tensor)
-            and key != "step"
-            and value.dtype != cast.dtype
-        ):
-            is_real = value.is_floating_point() or value.is_complex()
-            is_running_scalar = value.ndim == 0 and param.ndim > 0
-            loaded[key] = value.to(cast.device) if is_running_scalar or not is_real else cast
+        if not (isinstance(value, Tensor) and isinstance(found, Tensor) and value.shape == found.shape):
+            continue
+        dtype, device = found.dtype, found.device
+        is_number = value.is_floating_point() or value.is_complex()
+        if key != "step" and (not is_number or (value.ndim == 0 and param.ndim > 0)):
+            dtype = value.dtype
+        elif key != "step" and isinstance(like, Tensor) and like.dtype in (value.dtype, param.dtype):
+            dtype = like.dtype
+        if isinstance(like, Tensor) and not value.ndim:
+            device = like.device
+        if (dtype, device) != (found.dtype, found.device):
+            loaded[key] = (found if dtype == found.dtype else value).to(device, dtype)

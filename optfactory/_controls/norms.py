@@ -1,21 +1,33 @@
-"""Norms of whole parameters' gradients or weights, however they are sharded, without waiting for the device."""
+"""Norms of whole parameters' gradients or weights, however they are sharded, without waiting for the device.
+
+`measure` reads this rank's tensors, and `group_norms` adds up what it found. More groups cost no more launches.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 from torch.optim import Optimizer
 
 from optfactory._runtime.pipeline import Pipeline
-from optfactory._runtime.ranks import all_reduce, is_distributed, sharding_groups, sum_over_shards
+from optfactory._runtime.ranks import (
+    Unshared,
+    all_reduce,
+    is_distributed,
+    sharding_groups,
+    sum_of_distinct,
+    sum_over_shards,
+)
 from optfactory._torch_private import each_norm
+from optfactory.optim._devices import sent_to, upload
 from optfactory.optim._groups import entries, group_labels
-from optfactory.optim._memory import any_freed, require_memory
-from optfactory.optim._shards import local_part
+from optfactory.optim._slices import slice_size, slices
 
 # From about this size on, a CPU finds a dot product faster than a norm.
 _LARGE = 16384
@@ -23,70 +35,122 @@ ADDED_TO_A_PART = ""
 """One label for the groups that the user has added to a pipeline's parts, which the other ranks do not know."""
 
 
+class Squares(NamedTuple):
+    """Sums of squares on one device. A parameter may have several, or none."""
+
+    owners: list[int]
+    """For each value, the `id` of its parameter."""
+    values: Tensor
+
+
 @torch.no_grad()
-def group_norms(
-    optimizer: Optimizer, tensor_of: Callable[[Tensor], Tensor | None], pipeline: Pipeline | None
-) -> dict[str, Tensor]:
-    """By the group's label, the norm of one tensor for each of its parameters, over all shards and pipeline parts.
-
-    Each tensor is shaped and sharded like its parameter. A rank may lack one, where its shard is empty.
-    """
-    labels, has_ranks = group_labels(optimizer.param_groups), is_distributed()
-    copies = {}
-    if pipeline:
-        counts = pipeline.copies(entry.name for entry in entries(optimizer))
-        copies = {param: counts.get(name, 1) for name, param, _ in entries(optimizer)}
-    # Tensors that are added up alike, each list with one of its parameters.
-    alike: dict[tuple[str, int, Hashable], tuple[Tensor, list[Tensor]]] = {}
-    last_key = None
-    for label, group in zip(labels, optimizer.param_groups, strict=True):
-        for param in group["params"]:
-            key = label, copies[param] if copies else 1, sharding_groups(param) if has_ranks else ()
-            if key != last_key:
-                last_key, (_, tensors) = key, alike.setdefault(key, (param, []))
-            if (type(param) is nn.Parameter or not is_lazy(param)) and (
-                tensor := tensor_of(param)
-            ) is not None:
-                tensors.append(local_part(tensor, param) if has_ranks else tensor)
-    if any(any_freed(tensors) for _, tensors in alike.values()):
-        require_memory(optimizer)
-
-    params = [param for param, _ in alike.values()]
-    device = params[0].device if params else torch.device("cpu")
-    totals = dict.fromkeys(pipeline.groups if pipeline else labels, zero := _sum_of_squares([], device))
-    added = zero
-    if alike:
-        squares = torch.stack([_sum_of_squares(tensors, device) for _, tensors in alike.values()])
-        for (label, count, _), square in zip(alike, sum_over_shards(squares, params), strict=True):
-            if label in totals:
-                totals[label] = totals[label] + square / count
-            else:
-                added = added + square / count
-    if not pipeline:
-        return dict(zip(totals, torch.stack([*totals.values()]).sqrt(), strict=True))
-    *norms, of_added = all_reduce(torch.stack([*totals.values(), added])).sqrt()
-    return dict(zip(totals, norms, strict=True)) | {ADDED_TO_A_PART: of_added}
-
-
-def _sum_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    wide = torch.float32 if device.type == "mps" else torch.float64
-    squares, dots, others = [torch.zeros(1, dtype=wide, device=device)], [], defaultdict(list)
-    for tensor in tensors:
+def measure(params: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Squares]:
+    """`tensors` has this rank's part of one tensor for each parameter."""
+    alike: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[Tensor]]] = {}
+    dot_owners, dots = [], []
+    for param, tensor in zip(params, tensors, strict=True):
         if tensor.layout is not torch.strided:
             tensor = tensor.coalesce().values()
-        if (
-            tensor.is_cpu
-            and tensor.dtype is torch.float32
-            and tensor.numel() >= _LARGE
-            and tensor.is_contiguous()
-        ):
-            flat = tensor.ravel()
-            dots.append(flat.dot(flat))
+        if tensor.numel() >= _LARGE and tensor.is_cpu and tensor.itemsize <= 4 and tensor.is_floating_point():
+            found = _dot_products(tensor)
+            dot_owners += [id(param)] * len(found)
+            dots += found
         else:
-            others[tensor.device, tensor.dtype].append(tensor)
-    if dots:
-        squares.append(torch.stack(dots).to(device, wide))
-    for (_, dtype), alike in others.items():
-        each = each_norm(alike, torch.promote_types(dtype, torch.float32))
-        squares.append(torch.stack(each).to(device, wide).square())
-    return torch.cat(squares).sum()
+            owners, members = alike.setdefault((tensor.device, tensor.dtype), ([], []))
+            owners.append(id(param))
+            members.append(tensor)
+    measured = [Squares(dot_owners, torch.stack(dots).double())] if dots else []
+    for (device, dtype), (owners, members) in alike.items():
+        norms = torch.stack([*each_norm(members, torch.promote_types(dtype, torch.float32))])
+        measured.append(Squares(owners, norms.to(_widest(device)).square()))
+    return measured
+
+
+def _dot_products(tensor: Tensor) -> list[Tensor]:
+    """A CPU has to copy what is not contiguous float32, so it takes that a slice at a time."""
+    is_ready = tensor.dtype is torch.float32 and tensor.is_contiguous()
+    parts = (
+        [tensor]
+        if is_ready
+        else [s.of(tensor) for s in slices(tensor.shape, None, slice_size(tensor.device))]
+    )
+    return [flat.dot(flat) for flat in (part.float().ravel() for part in parts)]
+
+
+@torch.no_grad()
+def group_norms(
+    optimizer: Optimizer, measured: Sequence[Squares], pipeline: Pipeline | None, unshared: Unshared | None
+) -> dict[str, Tensor]:
+    """By the group's label, the norm over all shards and pipeline parts. Every rank must call this."""
+    groups = optimizer.param_groups
+    labels, device = group_labels(groups), _device(optimizer)
+    copies = {}
+    if pipeline:
+        counts, device = pipeline.meet((entry.name for entry in entries(optimizer)), device)
+        copies = {id(param): counts[name] for name, param, _ in entries(optimizer)}
+    places, values = _joined(measured, device)
+    if not pipeline and not is_distributed():
+        totals = _sums(values, [[at for p in group["params"] for at in places[id(p)]] for group in groups])
+        return dict(zip(labels, totals.sqrt(), strict=True))
+
+    # A group's values that are added up over the same ranks, with one of their parameters.
+    alike: dict[tuple[str, int, Hashable], tuple[Tensor, list[int]]] = {}
+    of_unshared: dict[str, list[int]] = {label: [] for label in labels}
+    for label, group in zip(labels, groups, strict=True):
+        for param in group["params"]:
+            _, members = alike.setdefault(
+                (label, copies.get(id(param), 1), sharding_groups(param)), (param, [])
+            )
+            (of_unshared[label] if unshared and id(param) in unshared.ids else members).extend(
+                places[id(param)]
+            )
+    squares = _sums(values, [members for _, members in alike.values()])
+    squares = sum_over_shards(squares, [param for param, _ in alike.values()])
+    if pipeline:
+        labels = [*pipeline.groups, ADDED_TO_A_PART]
+        squares = squares / upload(np.array([count for _, count, _ in alike], np.float32), device)
+    of_label: dict[str, list[int]] = {label: [] for label in labels}
+    for at, (label, *_) in enumerate(alike):
+        of_label[label if label in of_label else ADDED_TO_A_PART].append(at)
+    totals = _sums(squares, of_label.values())
+    if pipeline:
+        totals = all_reduce(totals)
+    elif unshared:
+        totals = totals + sum_of_distinct(_sums(values, of_unshared.values()), unshared.ranks)
+    return dict(zip(labels, totals.sqrt(), strict=True))
+
+
+def _device(optimizer: Optimizer) -> torch.device:
+    """Where the update needs the norm. Frozen weights do not count, since they may have been offloaded."""
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if not param.is_cpu and param.requires_grad and not param.is_meta:
+                return param.device  # type: ignore[no-any-return]
+    return torch.device("cpu")
+
+
+def _joined(measured: Sequence[Squares], device: torch.device) -> tuple[dict[int, list[int]], Tensor]:
+    """All the values in one tensor, and by a parameter's `id` where its own are."""
+    places = defaultdict(list)
+    for at, owner in enumerate(owner for squares in measured for owner in squares.owners):
+        places[owner].append(at)
+    values = [sent_to(squares.values.to(_widest(device)), device) for squares in measured]
+    return places, torch.cat(values) if values else torch.empty(0, dtype=_widest(device), device=device)
+
+
+def _sums(values: Tensor, members: Iterable[Sequence[int]]) -> Tensor:
+    """The sum of `values` at each list of indices. `index_add` would not give every rank the same bits."""
+    table = _index_table(tuple(map(tuple, members)), len(values), values.device)
+    return torch.cat([values, values.new_zeros(1)])[table].sum(1)
+
+
+@functools.lru_cache(maxsize=64)
+def _index_table(members: tuple[tuple[int, ...], ...], filler: int, device: torch.device) -> Tensor:
+    table = np.full((len(members), max(map(len, members), default=0)), filler, np.int64)
+    for row, indices in zip(table, members, strict=True):
+        row[: len(indices)] = indices
+    return upload(table, device)
+
+
+def _widest(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -7,11 +7,9 @@ import math
 import zlib
 from collections.abc import Sequence
 
-import torch
-
 from optfactory._controls.control import Control, SkipStep, Step
 from optfactory._runtime.needs import Capability
-from optfactory._runtime.ranks import all_reduce
+from optfactory._runtime.ranks import all_reduce, is_distributed
 from optfactory.optim._schema import Schema
 
 _ROUNDING = 1e-5
@@ -36,7 +34,10 @@ class SpikeGuard(Control):
             "trained": trained,
         }
         limit = _limit(recent, self.value["sigma"]) if 2 * len(recent) >= window else math.inf
-        if all_reduce(torch.tensor(float(not math.isfinite(norm) or norm > limit), device="cpu")):
+        is_spike = not math.isfinite(norm) or norm > limit
+        if is_distributed():  # All ranks skip, or none.
+            is_spike = bool(all_reduce(step.grad_norm().new_full((), float(is_spike))))
+        if is_spike:
             cause = f"skip_spikes: in step {step.progress.steps + 1:,} the gradients' norm is {norm:.3g}"
             raise SkipStep(lambda: cause)
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from optfactory._algorithms.groups import Algorithms
 from optfactory._algorithms.traits import is_torchs, traits_of
+from optfactory._controls.step_in_backward import remove_hooks
 from optfactory._driver.driver import Driver
 from optfactory._driver.earlier_builds import Params, note_build
 from optfactory._driver.features import refuse_what_lacks
@@ -53,7 +54,7 @@ def build(
             base_rates(optimizer.param_groups),
             _layers(decisions),
             _elsewhere(decisions, model, params) if is_part or decisions.spec.scope else frozenset(),
-            _pipeline(decisions) if is_part else None,
+            _pipeline(decisions, model) if is_part else None,
             changed_flags=bool(changed),
             holds_norm_statistics=bool(decisions.spec.freeze_norm_stats),
         )
@@ -66,9 +67,11 @@ def build(
     note_build(decisions, model, params)
     if decisions.spec.freeze_norm_stats is not None:
         hold_statistics(model, set(params.values()), decisions.spec.freeze_norm_stats)
+    remove_hooks([*params.values()])
     driver = Driver(setup, setup.timeline.start(), model)
     attach(driver, optimizer)
     driver.write_groups(optimizer)
+    driver.attach_controls(optimizer)
     return optimizer
 
 
@@ -139,12 +142,12 @@ def _elsewhere(decisions: Decisions, model: nn.Module, params: Params) -> frozen
     return frozenset(in_other_parts + [name for name, p in named_parameters(model).items() if p not in owned])
 
 
-def _pipeline(decisions: Decisions) -> Pipeline:
+def _pipeline(decisions: Decisions, part: nn.Module) -> Pipeline:
     trained = (
         info for info in decisions.inventory.params if info.name not in decisions.timeline.never_trained
     )
     names = {name: min(info.names) for info in trained for name in info.names}
-    return Pipeline([group.name for group in decisions.groups], names)
+    return Pipeline([group.name for group in decisions.groups], names, part)
 
 
 def _flip(params: Sequence[nn.Parameter]) -> None:

@@ -51,7 +51,7 @@ def load_exactly(driver: Driver, optimizer: Optimizer, state_dict: Any, *args: A
         checkpoint = driver.dcp.read(state_dict, optimizer, names)
         fitted, has_other_rates = fit_exactly(checkpoint, optimizer, driver.setup)
         check_stage(state_dict["param_groups"][0], driver.setup.timeline, driver.progress.stage)
-        result = load_fitted(optimizer, fitted, *args, **kwargs)
+        result = load_fitted(optimizer, driver.setup.algorithms, fitted, *args, **kwargs)
         _resume(driver, optimizer, state_dict, is_exact=True, takes_rates=has_other_rates)
         return result
 
@@ -60,7 +60,7 @@ def load_by_name(driver: Driver, optimizer: Optimizer, state_dict: Any, step: in
     with _loading(driver, optimizer, state_dict) as state_dict:
         checkpoint = driver.dcp.read(state_dict, optimizer, driver.refresh_names(optimizer))
         fitted, report = fit_by_name(checkpoint, optimizer, driver.setup)
-        load_fitted(optimizer, fitted)
+        load_fitted(optimizer, driver.setup.algorithms, fitted)
         _resume(driver, optimizer, state_dict, is_exact=False, step=step)
         return report
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Set
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from optfactory._audits.audit import View
@@ -18,6 +21,7 @@ from optfactory._checkpoint.dcp import KEYS_IN_LIVE_GROUPS, DcpSession
 from optfactory._checkpoint.progress import SavedProgress, control_keys, count_keys, stage_keys
 from optfactory._checkpoint.schedulers import realign_schedulers
 from optfactory._controls.control import Control, SkipStep, Step, control_class
+from optfactory._driver.begun_step import BegunStep
 from optfactory._driver.features import needs_of, refuse_what_lacks
 from optfactory._driver.flags import rename_replaced, set_flags
 from optfactory._driver.norm_statistics import hold_new_norms
@@ -26,8 +30,9 @@ from optfactory._driver.rows import take_rows
 from optfactory._driver.update import arrange_update
 from optfactory._model.inventory import named_parameters
 from optfactory._problems import some, warn
-from optfactory._runtime.discovery import lacks_in_step
+from optfactory._runtime.discovery import find_unshared, lacks_in_backward, lacks_in_step
 from optfactory._runtime.needs import Capability
+from optfactory._runtime.ranks import Unshared
 from optfactory._setup import Setup
 from optfactory._timeline.progress import Progress
 from optfactory._torch_private import never_compiled, not_compiled_itself, step_without_hooks
@@ -50,6 +55,8 @@ class Driver:
         self.forcing = 0
         """How many `all_stages_trainable` blocks are open."""
         self._written_rates: dict[str, float] = {}
+        self._unshared: Unshared | None = None
+        self._begun: BegunStep | None = None
         self._take_setup(setup)
 
     def _take_setup(self, setup: Setup) -> None:
@@ -59,6 +66,12 @@ class Driver:
         }
         needs = frozenset[Capability]().union(*needs_of(setup).values())
         self._runs_python_in_each_step = bool(setup.timeline.stages) or Capability.ONE_CALL_A_STEP in needs
+        self._needs = needs
+
+    @property
+    def has_begun_step(self) -> bool:
+        """Whether `update` has been called since the last step."""
+        return self._begun is not None
 
     @property
     def counts_steps(self) -> bool:
@@ -75,23 +88,45 @@ class Driver:
     @not_compiled_itself
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """The arguments are those of the class's own step."""
+        if self._begun or Capability.FINAL_GRADIENTS in self._needs:
+            return self._step_what_is_left(optimizer, args[0] if args else kwargs.get("closure"))
         step = self._begin(optimizer)
         try:
-            result = self._update(step, None, args, kwargs)
+            result = self._update(step, args, kwargs)
         except SkipStep as skip:
             self._count_skip(optimizer, skip)
             return step.loss
-        self.advance(optimizer)
+        self._finish(step)
         return result
 
-    def update(self, optimizer: Optimizer, params: Set[Tensor]) -> None:
-        """Move only these parameters, as the coming step would."""
-        self._update(self._begin(optimizer), params, (), {})
+    @never_compiled
+    def update(self, optimizer: Optimizer, params: Sequence[Tensor]) -> None:
+        """Move only these parameters, as the coming step would. `step` then moves the others."""
+        if self._begun is None:
+            if self.auditor.age == 0:
+                refuse_what_lacks(self.setup, lacks_in_backward([*params, *_params(optimizer)]))
+            self._begin(optimizer)
+            self.auditor.before_step(functools.partial(self.view, optimizer))
+            self._begun = BegunStep(optimizer)
+        if params:
+            with self._begun.only(optimizer, params):
+                self._update(self._new_step(optimizer), (), {})
+
+    @never_compiled
+    def _step_what_is_left(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self.update(optimizer, [p for p in _params(optimizer) if not is_lazy(p) and p.grad is not None])
+        assert self._begun
+        findings = self._begun.finish(optimizer)
+        self._finish(self._new_step(optimizer))
+        self.auditor.report(findings)
+        return loss
 
     @never_compiled
     def advance(self, optimizer: Optimizer) -> None:
         """Count a step. The next stage may begin here."""
-        self.auditor.age, self.last_load = self.auditor.age + 1, None
+        self.auditor.age, self.last_load, self._begun = self.auditor.age + 1, None, None
         self.move_to(optimizer, self.setup.timeline.advance(self.progress, self.setup.length))
 
     @never_compiled
@@ -103,18 +138,20 @@ class Driver:
         if self.auditor.age == 0:
             self._catch_up(optimizer)
         self._enforce_rates(optimizer)  # L-BFGS reads them before it calls its closure.
-        return Step(optimizer, self.setup, self.progress, self.plan)
+        return self._new_step(optimizer)
+
+    def _new_step(self, optimizer: Optimizer) -> Step:
+        kept = self._begun.kept if self._begun else {}
+        return Step(optimizer, self.setup, self.progress, self.plan, self._unshared, kept)
 
     @not_compiled_itself
-    def _update(
-        self, step: Step, only: Set[Tensor] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _update(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         known = len(step.optimizer.state)
         states = [copy.deepcopy(control.state) if control.state else {} for control in self.controls.values()]
         try:
             with step.cleanup:
                 if not callable(closure := args[0] if args else kwargs.get("closure")):
-                    self._prepare(step, only, None)
+                    self._prepare(step, None)
                 elif args:
                     args = (functools.partial(self._evaluate, closure, step), *args[1:])
                 else:
@@ -127,7 +164,7 @@ class Driver:
             for control, state in zip(self.controls.values(), states, strict=True):
                 control.state = state
             raise
-        self._finish(step)
+        self._after_update(step)
         return result
 
     def _evaluate(self, closure: Callable[..., Any], step: Step, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,11 +172,11 @@ class Driver:
         step.cleanup.close()
         loss = closure(*args, **kwargs)
         self._enforce_rates(step.optimizer)
-        self._prepare(step, None, loss)
+        self._prepare(step, loss)
         return loss
 
     @never_compiled
-    def _prepare(self, step: Step, only: Set[Tensor] | None, loss: Any) -> None:
+    def _prepare(self, step: Step, loss: Any) -> None:
         optimizer, plan = step.optimizer, step.plan
         step.take_gradients(loss)
         if self.forcing:  # Frozen parameters then have gradients, but must not move.
@@ -147,17 +184,30 @@ class Driver:
                 if name in plan.frozen:
                     param.grad = None
         if step.evaluation == 1:
-            self.auditor.before_update(functools.partial(self.view, optimizer))
-        rows = take_rows(optimizer, plan.rows, self.setup.elsewhere) if plan.rows else {}
+            view = functools.partial(self.view, optimizer)
+            if not self._begun:
+                self.auditor.before_step(view)
+            self.auditor.before_update(view)
+        elsewhere = plan.rows.keys() if self._begun else self.setup.elsewhere
+        rows = take_rows(optimizer, plan.rows, elsewhere) if plan.rows else {}
         for control in self.controls.values():
             control.before(step)
-        arrange_update(step, rows, only)
+        arrange_update(step, rows)
+
+    @never_compiled
+    def _after_update(self, step: Step) -> None:
+        for control in self.controls.values():
+            control.after(step)
 
     @never_compiled
     def _finish(self, step: Step) -> None:
-        self.auditor.after_update(step.optimizer)
+        findings = self.auditor.after_step(functools.partial(self.view, step.optimizer))
         for control in self.controls.values():
-            control.after(step)
+            control.finish(step)
+        if self.auditor.age == 0:  # Lazy parameters exist by now, and replaced ones are known.
+            self.attach_controls(step.optimizer)
+        self.advance(step.optimizer)
+        self.auditor.report(findings)
 
     @never_compiled
     def _count_skip(self, optimizer: Optimizer, skip: SkipStep) -> None:
@@ -191,9 +241,16 @@ class Driver:
             realign_schedulers(optimizer)
         if self.model is not None and self.setup.holds_norm_statistics:
             hold_new_norms(self.model, {entry.param for entry in entries(optimizer)})
+        if Capability.GLOBAL_NORM in self._needs:
+            trained = [param for name, param, _ in entries(optimizer) if self.setup.trains(name, param)]
+            self._unshared = find_unshared(trained, self.model)
+
+    def attach_controls(self, optimizer: Optimizer) -> None:
+        for control in self.controls.values():
+            control.attach(optimizer, self.model, functools.partial(Driver.update, weakref.proxy(self)))
 
     def view(self, optimizer: Optimizer) -> View:
-        return View(optimizer, self.model, self.setup, self.progress, self.auditor.age)
+        return View(optimizer, self.model, self.setup, self.progress, self.auditor.age, self._unshared)
 
     # Progress.
 
@@ -211,6 +268,7 @@ class Driver:
         """After a load, or once a trainer has stated its runtime anew."""
         self.progress, self.last_load = setup.timeline.settle(progress, setup.length), load
         self._take_setup(setup)
+        self._begun = None
         self.apply_flags(optimizer)
         self.auditor.age = 0
         self.write_groups(optimizer)
@@ -236,6 +294,7 @@ class Driver:
             self.refresh_names(optimizer)
             set_flags(optimizer, self.model, self.setup, self.plan.frozen, bool(self.forcing))
             self.auditor.age = 0
+        self.attach_controls(optimizer)
 
     @contextmanager
     def all_stages_trainable(self, optimizer: Optimizer) -> Iterator[None]:
@@ -265,6 +324,10 @@ class Driver:
                     "Replace modules before the optimizer is built."
                 )
         return live
+
+
+def _params(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def _forget_new_state(optimizer: Optimizer, known: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -53,6 +54,7 @@ def attach_to_copy(driver: Driver, optimizer: Optimizer) -> None:
             for name, param, _ in entries(optimizer):
                 if name in driver.plan.frozen:
                     set_trainable(param, False)
+        driver.attach_controls(optimizer)
 
     attach(driver, optimizer)
     vars(optimizer)["__setstate__"] = set_state
@@ -103,7 +105,7 @@ def _is_step_of_the_run(driver: Driver, optimizer: Optimizer, closure: object) -
         return False
     if (
         closure is None
-        and not (driver.progress.steps or driver.progress.stage_step)
+        and not (driver.progress.steps or driver.progress.stage_step or driver.has_begun_step)
         and _moves_nothing(optimizer)
     ):
         step_without_hooks(type(optimizer))(optimizer)
@@ -121,8 +123,16 @@ def _moves_nothing(optimizer: Optimizer) -> bool:
     if not params or any(group.get("lr") is None or group["lr"] for group in groups):
         return False
     require_memory(optimizer)
-    local = [(0, 0) if param.grad is None else (1, bool(local_values(param.grad).any())) for param in params]
-    present, nonzero = sum_over_shards(torch.tensor(local, dtype=torch.float32, device="cpu"), params).sum(0)
+    grads = [None if param.grad is None else local_values(param.grad) for param in params]
+    by_device = defaultdict(list)
+    for grad in grads:
+        if grad is not None:
+            by_device[grad.device].append(grad.any())
+    is_nonzero = any(torch.stack(flags).any() for flags in by_device.values())
+    local = torch.tensor(
+        [(grad is not None, is_nonzero) for grad in grads], dtype=torch.float32, device="cpu"
+    )
+    present, nonzero = sum_over_shards(local, params).sum(0)
     return bool(present and not nonzero)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,7 @@ from optfactory._problems import printable
 from optfactory._runtime.ranks import is_distributed
 from optfactory._torch_private import multiply_each
 from optfactory.optim._base import BaseOptimizer
+from optfactory.optim._devices import sent_to
 from optfactory.optim._elementwise import ElementwiseOptimizer
 from optfactory.optim._groups import entries, is_named
 from optfactory.optim._mixed import member_for
@@ -35,8 +36,8 @@ _MEMBERS = ("params", "param_names")
 
 
 @torch.no_grad()
-def arrange_update(step: Step, rows: Rows, only: Set[Tensor] | None) -> None:
-    """All that this changes goes into `step.cleanup`. With `only`, the class sees no other parameter."""
+def arrange_update(step: Step, rows: Rows) -> None:
+    """All that this changes goes into `step.cleanup`."""
     optimizer, ours, others = step.optimizer, set(), []
     for group in optimizer.param_groups:
         if isinstance(member := member_for(optimizer, group), ElementwiseOptimizer):
@@ -49,7 +50,7 @@ def arrange_update(step: Step, rows: Rows, only: Set[Tensor] | None) -> None:
         for member in ours:
             step.cleanup.enter_context(member._adjusted(step.grad_factor, rows))
         _adjust_from_outside(step, others, rows)
-    split = [_parts(step, group, only) for group in optimizer.param_groups]
+    split = [_parts(step, group) for group in optimizer.param_groups]
     if any(parts is not None for parts in split):
         step.cleanup.enter_context(_in_place_of_groups(optimizer, split))
 
@@ -80,10 +81,12 @@ def _adjust_from_outside(step: Step, groups: Sequence[Group], rows: Rows) -> Non
     # A CPU can look at the factor for nothing, and save a pass over the gradients.
     if (factor := step.grad_factor) is not None and grads and not (factor.is_cpu and factor == 1):
         for (device, dtype), alike in grads.items():
-            multiply_each(alike, factor.to(device, torch.promote_types(dtype, torch.float32)))
+            # A GPU casts the factor to the gradients' dtype anyway, and batches them only if it comes that way.
+            precise = torch.promote_types(dtype, torch.float32) if device.type == "cpu" else dtype
+            multiply_each(alike, sent_to(factor.to(precise), device))
 
 
-def _parts(step: Step, group: Group, only: Set[Tensor] | None) -> list[Group] | None:
+def _parts(step: Step, group: Group) -> list[Group] | None:
     """What the class steps in place of the group, the fastest part first. None if that is the group itself."""
     if not is_named(group):
         return None
@@ -91,12 +94,11 @@ def _parts(step: Step, group: Group, only: Set[Tensor] | None) -> list[Group] | 
     # torch's foreach and fused steps take a group's tensors in one call, which cannot span device meshes.
     by_mesh = is_distributed() and is_torchs(step.setup.algorithms.planned_traits(group).cls)
     by_mesh = by_mesh and len({getattr(param, "device_mesh", None) for param in group["params"]}) > 1
-    if only is None and not scales and not by_mesh and rate is group.get("lr"):
+    if not scales and not by_mesh and rate is group.get("lr"):
         return None
     members = [
         (name, param, (scales.get(name, 1.0), getattr(param, "device_mesh", None) if by_mesh else None))
         for name, param in zip(group["param_names"], group["params"], strict=True)
-        if only is None or param in only
     ]
     if not members:
         return []

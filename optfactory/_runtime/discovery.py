@@ -15,14 +15,21 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from optfactory._runtime import engines
 from optfactory._runtime.needs import Capability, Obstacle
-from optfactory._runtime.ranks import is_flat_shard
-from optfactory._torch_private import ddp_may_be_left_early, ddp_parameters, is_fsdp1_flat_parameter
+from optfactory._runtime.ranks import Unshared, is_distributed, is_dtensor, is_flat_shard
+from optfactory._torch_private import (
+    ddp_ignored,
+    ddp_may_be_left_early,
+    ddp_parameters,
+    fsdp2_ignored,
+    has_scaled_a_loss,
+    is_fsdp1_flat_parameter,
+)
 
 T = TypeVar("T")
 
@@ -86,6 +93,61 @@ def lacks_in_step(optimizer: Optimizer) -> engines.Lacks:
     return lacks
 
 
+def lacks_in_backward(params: Sequence[Tensor]) -> engines.Lacks:
+    """What would handle these parameters' gradients after the backward pass has made them."""
+    if _handlers_of_gradients(params):
+        gc.collect()  # It may be one that an earlier run has left behind.
+        return _handlers_of_gradients(params)
+    return {}
+
+
+def _handlers_of_gradients(params: Sequence[Tensor]) -> engines.Lacks:
+    ours = set(params)
+    lacks = (
+        dict(engines.GRAD_SCALER) if any(map(has_scaled_a_loss, live_instances(torch.amp.GradScaler))) else {}
+    )
+    if not is_distributed():
+        return lacks
+    if any(
+        not ours.isdisjoint(ddp_parameters(wrapper)) for wrapper in live_instances(DistributedDataParallel)
+    ):
+        lacks |= engines.DDP
+    if any(map(is_flat_shard, params)):
+        lacks |= engines.FSDP1
+    if engine := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None):
+        modules = (vars(each).get("_modules", {}).get("module") for each in live_instances(engine))
+        if any(module is not None and not ours.isdisjoint(module.parameters()) for module in modules):
+            lacks |= engines.DEEPSPEED
+    return lacks
+
+
+def is_in_reentrant_backward() -> bool:
+    """Whether the backward pass that is running was started by a function inside another one."""
+    return bool(calls_from("torch.autograd.function"))
+
+
+def find_unshared(params: Sequence[Tensor], model: nn.Module | None) -> Unshared | None:
+    """The plain tensors among `params` that DDP or FSDP2 has been told to ignore."""
+    if not is_distributed() or dist.get_world_size() == 1:
+        return None
+    plain = {param for param in params if not is_dtensor(param)}
+    meshes = {p: mesh for p, mesh in fsdp2_ignored(model).items() if p in plain} if plain and model else {}
+    if meshes:
+        mesh = next(meshes[param] for param in params if param in meshes)
+        return Unshared(frozenset(map(id, meshes)), tuple(mesh.get_all_groups()))
+    if plain and _ignored_by_ddp(plain):
+        gc.collect()  # A discarded wrapper must be gone on all ranks alike.
+        return _ignored_by_ddp(plain)
+    return None
+
+
+def _ignored_by_ddp(params: set[Tensor]) -> Unshared | None:
+    for wrapper in live_instances(DistributedDataParallel):
+        if (ignored := ddp_ignored(wrapper) & params) and not ddp_may_be_left_early(wrapper):
+            return Unshared(frozenset(map(id, ignored)), (wrapper.process_group,))
+    return None
+
+
 def _fsdp1_copies(shards: set[Tensor]) -> engines.Lacks:
     from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy  # Slow to import.
 
@@ -121,7 +183,7 @@ class DdpFinder:
     def _search(self, optimizer: Optimizer) -> None:
         gc.collect()  # A discarded wrapper must be gone on all ranks alike.
         zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", None)
-        self._wrappers = {id(param): None for group in optimizer.param_groups for param in group["params"]}
+        self._wrappers |= {id(param): None for group in optimizer.param_groups for param in group["params"]}
         if zero and any(getattr(thing, "optim", None) is optimizer for thing in live_instances(zero)):
             return  # ZeRO has already given each rank parameters of its own.
         for wrapper in live_instances(DistributedDataParallel):

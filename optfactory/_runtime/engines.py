@@ -1,4 +1,4 @@
-"""What DeepSpeed and FSDP1 do not offer, whether an adapter names them or `discovery` finds them."""
+"""What wrappers and engines do not offer, whether an adapter names them or `discovery` finds them."""
 
 from __future__ import annotations
 
@@ -6,13 +6,35 @@ from optfactory._runtime.needs import Capability, Obstacle
 
 Lacks = dict[Capability, Obstacle]
 
-FSDP1_SHARDS: Lacks = {
+
+def _not_final(cause: str, way_out: str) -> Lacks:
+    return {Capability.FINAL_GRADIENTS: Obstacle(cause, way_out)}
+
+
+def accumulation(what: str) -> Lacks:
+    """`what` is the trainer's setting, as the start of a sentence."""
+    return _not_final(
+        f"{what}, so a gradient is not complete after one backward pass.", "Remove one of them."
+    )
+
+
+_USE_FSDP2 = "Leave it out, or shard the model with fully_shard (FSDP2)."
+DDP = _not_final("DDP averages a gradient over the ranks only after it would have been used.", _USE_FSDP2)
+FSDP1 = _not_final("FSDP1 reduces a gradient over the ranks only after it would have been used.", _USE_FSDP2)
+DEEPSPEED = _not_final("DeepSpeed takes the gradients itself.", _USE_FSDP2)
+PIPELINE = _not_final("a pipeline adds up the gradients of several backward passes.", "Leave it out.")
+GRAD_SCALER = _not_final(
+    "a GradScaler is in use, which unscales and checks the gradients only after they would have been used.",
+    "Leave it out, or train in bfloat16 without the GradScaler.",
+)
+
+FSDP1_SHARDS: Lacks = FSDP1 | {
     Capability.SHAPES: Obstacle(
         "FSDP1 has flattened the weights, so they have no rows and are no matrices.",
         "Shard the model with fully_shard (FSDP2).",
     )
 }
-FSDP1_FLAT_PARAMETERS: Lacks = {
+FSDP1_FLAT_PARAMETERS: Lacks = FSDP1 | {
     Capability.LIVE_FLAGS: Obstacle(
         "this goes by each parameter's name, and the groups hold flat parameters that join several.",
         "Set use_orig_params=True in FSDP1's config, or use FSDP2.",
@@ -35,7 +57,7 @@ def deepspeed(steps_copies: bool, is_partitioned: bool) -> Lacks:
 
     Under ZeRO a copy is one rank's flat piece of a whole group, and `step()` is called once for each piece.
     """
-    lacks = {
+    lacks = DEEPSPEED | {
         Capability.NO_OTHER_CLIPPING: Obstacle(
             "DeepSpeed clips the gradients itself.", "Move the limit to gradient_clipping in its config."
         )

@@ -25,6 +25,10 @@ class Capability(Enum):
     NO_OTHER_CLIPPING = auto()
     UNCLIPPED_GRADIENTS = auto()
     """No one has clipped the gradients by the time of `step()`."""
+    ALL_GRADIENTS = auto()
+    """All the gradients of a step exist at the same time."""
+    FINAL_GRADIENTS = auto()
+    """No one adds to a gradient, or averages, clips or unscales it, after one backward pass has made it."""
     NO_OTHER_SCHEDULE = auto()
     GPU = auto()
 
@@ -43,6 +47,7 @@ NEEDS: Mapping[str, frozenset[Capability]] = {
     "a curve for an argument": frozenset({Capability.ONE_CALL_A_STEP}),
     "capturable": frozenset({Capability.GPU}),
     "an algorithm that is not elementwise": frozenset({Capability.WHOLE_TENSORS}),
+    "an algorithm that looks across parameters": frozenset({Capability.ALL_GRADIENTS}),
     "an algorithm for matrices": frozenset({Capability.SHAPES}),
 }
 """A control brings its own row, in `Control.needs`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,14 @@ from optfactory._torch_private import collective_device, is_fsdp1_shard
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+
+class Unshared(NamedTuple):
+    """Plain tensors that a data-parallel wrapper leaves to each rank, such as that rank's own experts."""
+
+    ids: frozenset[int]
+    ranks: tuple[dist.ProcessGroup, ...]
+    """The wrapper's process group, or one for each dimension of its mesh."""
 
 
 def is_distributed() -> bool:
@@ -60,6 +68,18 @@ def sum_over_shards(values: Tensor, params: Sequence[Tensor]) -> Tensor:
         ):
             sums[at] = total
     return torch.stack(sums)
+
+
+def sum_of_distinct(values: Tensor, groups: Sequence[dist.ProcessGroup]) -> Tensor:
+    """Add up each of `values` over the ranks. Ranks that have the very same value hold copies, and count once."""
+    gathered = values[None]
+    for ranks in groups:
+        own = gathered.to(collective_device(ranks)) if gathered.is_cpu else gathered
+        parts = [torch.empty_like(own) for _ in range(ranks.size())]
+        dist.all_gather(parts, own, group=ranks)
+        gathered = torch.cat(parts)
+    ordered = gathered.sort(dim=0).values
+    return (ordered[0] + ordered[1:].where(ordered[1:] != ordered[:-1], 0).sum(0)).to(values.device)
 
 
 def all_reduce(values: Tensor, ranks: dist.ProcessGroup | None = None) -> Tensor:

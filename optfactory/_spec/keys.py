@@ -62,6 +62,10 @@ def _read_nonfinite(node: Node) -> str | None:
     return None if policy == "ignore" else policy
 
 
+def _read_switch(node: Node) -> bool | None:
+    return values.optional(values.BOOLEAN).read(node) or None
+
+
 def _read_sigma(node: Node) -> float:
     if not (sigma := values.number(0).read(node)):
         raise node.place.error("0 would skip every step above the mean.", "Write 6, or null to skip none.")
@@ -97,6 +101,9 @@ CONTROL_KEYS: dict[str, ValueType[Any]] = {
     "skip_spikes": values.optional(
         ValueType(_read_spikes, {"anyOf": [_SIGMA.schema, _SPIKES.schema]})
     ).described("Skip a step whose gradients' norm is so many standard deviations above the recent mean."),
+    "step_in_backward": ValueType(_read_switch, values.optional(values.BOOLEAN).schema).described(
+        "Update each parameter as soon as its gradient is complete, and free the gradient."
+    ),
     "monitor_every": values.optional(duration(1)).described("How often step_stats is measured."),
 }
 """A value other than None switches on the control in `_controls/KEY.py`. Controls run in this order."""

@@ -180,6 +180,9 @@ def clipped_by(what: str) -> dict[Capability, Obstacle]:
         Capability.UNCLIPPED_GRADIENTS: Obstacle(
             f"{what}, which would hide every spike.", "Move that limit to the block's clip_grad_norm."
         ),
+        Capability.FINAL_GRADIENTS: Obstacle(
+            f"{what}, which would clip nothing, since the gradients are gone by then.", "Remove one of them."
+        ),
     }
 
 

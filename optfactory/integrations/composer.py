@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from contextlib import ExitStack
 from functools import partial
 from weakref import WeakSet
@@ -25,6 +26,7 @@ from optfactory.integrations._adapter import (
     all_stages_trainable,
     build,
     clipped_by,
+    engines,
     foreign_load_planner,
     warn,
 )
@@ -99,6 +101,10 @@ class StagedTraining(Algorithm):  # type: ignore[misc, unused-ignore]  # Compose
     def _start_fit(self, state: State, optimizer: Optimizer) -> None:
         self._until_fit.close()
         view = OptimizerView(optimizer)
+        microbatch, batch = state.device_train_microbatch_size, getattr(state.dataloader, "batch_size", None)
+        if state.auto_microbatching or (microbatch and microbatch < (batch or math.inf)):
+            setting = "auto" if state.auto_microbatching else microbatch
+            view.check_conflicts(engines.accumulation(f"Composer has device_train_microbatch_size={setting}"))
         if optimizer in _take_the_trainers_length:
             view.restate(Runtime(partial(self._length, state, view)))
         _drop_schedulers(state, optimizer)

@@ -22,6 +22,7 @@ from optfactory.integrations._adapter import (
     build_afresh,
     clipped_by,
     ddp_detach,
+    engines,
 )
 
 if TYPE_CHECKING:
@@ -68,6 +69,12 @@ def _runtime(module: LightningModule) -> Runtime:
     trainer: Any = module._trainer
     limit = trainer and trainer.gradient_clip_val
     lacks = clipped_by(f"the Trainer has gradient_clip_val={limit}") if limit else {}
+    if trainer and (batches := trainer.accumulate_grad_batches) > 1:
+        lacks |= engines.accumulation(f"the Trainer has accumulate_grad_batches={batches}")
+    if any(
+        hasattr(callback, "get_accumulate_grad_batches") for callback in getattr(trainer, "callbacks", ())
+    ):
+        lacks |= engines.accumulation("the Trainer has a GradientAccumulationScheduler")
     # A fast_dev_run has overwritten the real length, and must not fail for being shorter than a warm-up.
     return Runtime(None if trainer and trainer.fast_dev_run else partial(_length, module), lacks)
 

@@ -27,6 +27,7 @@ from optfactory.integrations._adapter import (
     Runtime,
     all_stages_trainable,
     build_afresh,
+    engines,
     is_ours,
 )
 from optfactory.integrations._flat import check_flat_parameters, plan_without_length
@@ -81,6 +82,17 @@ def _fsdp1_plugin(trainer: Trainer) -> Any:
 
 def _deepspeed_config(trainer: Trainer) -> dict[str, Any]:
     return trainer.accelerator.state.deepspeed_plugin.deepspeed_config if trainer.is_deepspeed_enabled else {}
+
+
+def _lacks_for_backward(args: TrainingArguments) -> engines.Lacks:
+    if (batches := args.gradient_accumulation_steps) > 1:
+        return engines.accumulation(f"the Trainer has gradient_accumulation_steps={batches}")
+    if args.max_grad_norm:
+        cause = (
+            f"max_grad_norm={args.max_grad_norm:g} would clip nothing, since the gradients are gone by then."
+        )
+        return {Capability.FINAL_GRADIENTS: Obstacle(cause, "Set max_grad_norm=0 in the TrainingArguments.")}
+    return {}
 
 
 def _restore_max_grad_norm(args: TrainingArguments, ours: float, own: float) -> None:
@@ -148,7 +160,8 @@ class _Adapter(TrainerCallback):
             runtime = Runtime(takes_over=frozenset({"clip_grad_norm"}))
             if args.max_grad_norm or block.number("clip_grad_norm"):
                 runtime = replace(runtime, lacks={Capability.UNCLIPPED_GRADIENTS: _FSDP1_CLIPS})
-        runtime = replace(runtime, read_length=lambda: self._length)
+        lacks = {**_lacks_for_backward(args), **runtime.lacks}
+        runtime = replace(runtime, read_length=lambda: self._length, lacks=lacks)
         trained = self.loss_weights.join(model) if self.loss_weights else model
         view = OptimizerView(build_afresh(trained, block, runtime))
         self._ignored.warn_after_build(block, view)

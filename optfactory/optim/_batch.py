@@ -30,6 +30,7 @@ from optfactory.optim._options import Group, State
 from optfactory.optim._shards import first_index, local_part
 
 PLAIN = frozenset({Tensor, nn.Parameter})
+NOT_CONTIGUOUS = "eight-bit state needs a contiguous weight and gradient"
 _Label = TypeVar("_Label", bound=Hashable)
 
 
@@ -114,7 +115,7 @@ class Batch:
             scales=scales,
             memory=None,
             irregularity=_irregularity(tensors, bool(scales)),
-            first_element=start * math.prod(tensors[1].shape[1:]),
+            first_element=self.first_element + start * math.prod(tensors[1].shape[1:]),
         )
 
     def split(self, labels: Iterable[_Label]) -> Iterator[tuple[_Label, Batch]]:
@@ -246,7 +247,7 @@ def _irregularity(tensors: Sequence[Tensor], is_coded: bool = False) -> str | No
     if all(map(Tensor.is_contiguous, tensors)):
         return None
     if is_coded:
-        return "eight-bit state needs a contiguous weight and gradient"
+        return NOT_CONTIGUOUS
     order = sorted(range(weight.ndim), key=weight.stride, reverse=True)
     if all(tensor.permute(order).is_contiguous() for tensor in tensors):
         return None

@@ -18,7 +18,7 @@ from optfactory._timeline.timeline import RowRun
 from optfactory.optim import _kernels
 from optfactory.optim._arithmetic import Coefficients, Formula, Values
 from optfactory.optim._base import BaseOptimizer, StateFields, Update
-from optfactory.optim._batch import Batch, Job, assemble, sort_by_key
+from optfactory.optim._batch import NOT_CONTIGUOUS, Batch, Job, assemble, sort_by_key
 from optfactory.optim._blocks import CODE_DTYPES
 from optfactory.optim._kernels.reference import widen
 from optfactory.optim._memory import FREED, is_freed
@@ -160,12 +160,14 @@ class ElementwiseOptimizer(BaseOptimizer):
         return self._batches(group, params, grads, is_coded) if recast else batches
 
     def _recast_state(self, batch: Batch) -> bool:
-        """Cast the moments if the model was cast, as `load_state_dict` would. Returns whether it did."""
+        """Have the moments follow a model that was cast or moved, as in a load. Returns whether any changed."""
         _, weight, *moments = batch.key.dtypes
-        will_be_refused = batch.irregularity and self.backend == "fused"
-        if will_be_refused or moments == [
-            *self._moment_dtypes(batch.group, weight, bool(batch.scales)).values()
-        ]:
+        is_cast = moments != [*self._moment_dtypes(batch.group, weight, bool(batch.scales)).values()]
+        will_be_refused = self.backend == "fused" and batch.irregularity not in (None, NOT_CONTIGUOUS)
+        is_moved = batch.irregularity and any(
+            moment.device != batch.key.device for column in batch.columns[2:] for moment in column
+        )
+        if not is_moved and (will_be_refused or not is_cast):
             return False
         for param, state in zip(batch.params, batch.states, strict=True):
             self.state[param] = self._adopt_state(state, param, batch.group)

@@ -91,9 +91,13 @@ def zeros(key: str, dtype: torch.dtype, param: Tensor) -> State:
     scales = torch.zeros(shape, dtype=SCALE_DTYPE, device=local.device)
     if is_dtensor(param):
         strides = torch.empty(whole, device="meta").stride()
-        scales = type(param.data).from_local(  # type: ignore[attr-defined]
-            scales, param.device_mesh, param.placements, shape=torch.Size(whole), stride=strides
-        )
+        scales = (
+            type(param.data)
+            .from_local(  # type: ignore[attr-defined]
+                scales, param.device_mesh, param.placements, shape=torch.Size(whole), stride=strides
+            )
+            .to(local.device)
+        )  # `from_local` moves them to the mesh's device, where offloaded weights are not.
     return {key + CODES: torch.zeros_like(param, dtype=dtype), key + SCALES: scales}
 
 
@@ -136,12 +140,9 @@ def local_moment(state: State, key: str) -> Tensor:
     return decoded(key, local_values(state[key + CODES]), local_values(state[key + SCALES]))
 
 
-def finite_unless_marked(codes: Tensor) -> Tensor:
-    """A scalar: NaN if any code marks a value that is not finite, else 0."""
-    if not codes.numel():
-        return torch.zeros((), device=codes.device)
-    is_marked = codes.min() == SIGNED_NOT_FINITE if codes.is_signed() else codes.max() == SQUARE_NOT_FINITE
-    return torch.where(is_marked, math.nan, 0.0)
+def has_non_finite_mark(codes: Tensor) -> Tensor:
+    """A scalar on their device: whether any of the codes stands for NaN or infinity."""
+    return codes.min() == SIGNED_NOT_FINITE if codes.is_signed() else codes.max() == SQUARE_NOT_FINITE
 
 
 def _code_dtype(key: str) -> torch.dtype:

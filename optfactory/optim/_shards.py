@@ -32,12 +32,13 @@ def local_values(tensor: Tensor) -> Tensor:
 
 def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
     """`tensor` on the device of `param`, and sharded along the same dimensions."""
+    # Collectives run on the mesh's device, and leave their result there. Offloaded weights are on the CPU.
     if is_dtensor(tensor) and not is_dtensor(param):
-        tensor = tensor.full_tensor()
-    if is_dtensor(param) and not is_dtensor(tensor):
+        tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # type: ignore[attr-defined]
+    elif is_dtensor(param) and not is_dtensor(tensor):
         from torch.distributed.tensor import distribute_tensor  # Slow to import, so not at the top.
 
-        return distribute_tensor(tensor.to(param.device), param.device_mesh, param.placements)
+        tensor = distribute_tensor(tensor.to(param.device), param.device_mesh, param.placements)
     return tensor.to(param.device)
 
 

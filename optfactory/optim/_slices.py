@@ -7,12 +7,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from optfactory.optim._codes import BLOCK
 
 ELEMENTS = 1 << 19
-"""The most elements in a slice. An update makes up to 300 bytes of temporaries per element, for complex128."""
+"""The elements in a slice on a CPU. An update makes up to 300 bytes of temporaries for each, with complex128."""
+
+
+def slice_size(device: torch.device) -> int:
+    """An accelerator pays for each launch, so its slices are larger. They have room for 120 bytes an element."""
+    return ELEMENTS if device.type == "cpu" else 4 * ELEMENTS
 
 
 class Slice(NamedTuple):
@@ -38,12 +44,14 @@ class Slice(NamedTuple):
 WHOLE = Slice(())
 
 
-def slices(shape: Sequence[int], order: Sequence[int] | None = None) -> Iterator[Slice]:
+def slices(
+    shape: Sequence[int], order: Sequence[int] | None = None, size: int | None = None
+) -> Iterator[Slice]:
     """`order` lists the dimensions, outermost first. In the default order, no slice cuts through a block."""
-    if math.prod(shape) <= ELEMENTS:
+    lengths, room = list(shape), size or ELEMENTS
+    if math.prod(shape) <= room:
         yield WHOLE
         return
-    lengths, room = list(shape), ELEMENTS
     for dim in reversed(order or range(len(shape))):
         lengths[dim] = shape[dim] if shape[dim] <= room else room - room % BLOCK or room
         room = room // shape[dim] or 1

@@ -117,7 +117,7 @@ def test_updates_of_some_parameters_and_an_advance_are_a_step(cfg):
     for step in range(STEPS):
         run.backward(step)
         for part in (params[::2], params[1::2]):
-            driver.update(optimizer, set(part))
+            driver.update(optimizer, part)
         driver.advance(optimizer)
         optimizer.zero_grad()
         for group in optimizer.param_groups:

@@ -144,6 +144,8 @@ def test_each_of_transformers_names_works_or_gives_its_block(name):
             ("bitsandbytes.", "galore_torch.", "apollo_torch.", "grokadamw.", "torchao.")
         ):
             return  # Not every environment has these.
+        if block["name"].startswith("optimi."):
+            block["triton"] = False  # Where Triton is installed, optimi asks it for a GPU.
         optimizer = build_optimizer(model, block | {"lr": 1e-3})
     before = weights(model)
     getattr(optimizer, "train", lambda: None)()

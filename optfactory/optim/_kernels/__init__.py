@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from optfactory.optim._batch import Batch, Job, KernelKey, Memory
-from optfactory.optim._kernels import fused, layout, loading
+from optfactory.optim._batch import NOT_CONTIGUOUS, Batch, Job, KernelKey, Memory
+from optfactory.optim._kernels import contiguous, fused, layout, loading
 from optfactory.optim._kernels.reference import Reference
 from optfactory.optim._options import Backend
 
@@ -19,7 +20,7 @@ _REFERENCE = Reference()
 
 
 def update(backend: Backend, jobs: list[Job]) -> None:
-    for kernel, its_jobs in _calls(backend, jobs):
+    for kernel, its_jobs in _calls(backend, jobs, writes=True):
         kernel.update(its_jobs)
     for batch, _ in jobs:  # Autograd sees neither a kernel's writes nor those to a DTensor's shard.
         torch.autograd.graph.increment_version(batch.params)
@@ -27,19 +28,22 @@ def update(backend: Backend, jobs: list[Job]) -> None:
 
 def squared_norms(backend: Backend, jobs: list[Job]) -> dict[Tensor, float]:
     """The sum of squares of the formula's measure, over this rank's part of each parameter."""
-    squares: dict[Tensor, float] = {}
-    for kernel, its_jobs in _calls(backend, jobs):
+    squares: dict[Tensor, float] = defaultdict(float)
+    for kernel, its_jobs in _calls(backend, jobs, writes=False):
         params = [param for batch, _ in its_jobs for param in batch.params]
-        squares.update(zip(params, kernel.squared_norms(its_jobs), strict=True))
+        for param, square in zip(params, kernel.squared_norms(its_jobs), strict=True):
+            squares[param] += square
     return squares
 
 
-def _calls(backend: Backend, jobs: list[Job]) -> list[tuple[_Kernel, list[Job]]]:
+def _calls(backend: Backend, jobs: list[Job], writes: bool) -> Iterator[tuple[_Kernel, list[Job]]]:
     """Jobs of one `KernelKey` go in one call, whatever their groups."""
-    calls: dict[tuple[_Kernel, KernelKey], list[Job]] = defaultdict(list)
-    for batch, coefficients in jobs:
-        calls[choose(backend, batch), batch.key].append((batch, coefficients))
-    return [(kernel, its_jobs) for (kernel, _), its_jobs in calls.items()]
+    for turn in contiguous.in_turns(jobs, writes):
+        calls: dict[tuple[_Kernel, KernelKey], list[Job]] = defaultdict(list)
+        for batch, coefficients in turn:
+            calls[choose(backend, batch), batch.key].append((batch, coefficients))
+        for (kernel, _), its_jobs in calls.items():
+            yield kernel, its_jobs
 
 
 def uniform_memory(backend: Backend, batch: Batch) -> Memory | None:
@@ -53,7 +57,8 @@ def choose(backend: Backend, batch: Batch) -> _Kernel:
     """The kernel for `batch`. Raises if `backend` is "fused" and no fused kernel can take it."""
     if backend == "reference":
         return _REFERENCE
-    obstacle = batch.irregularity or fused.unsupported(batch.key)
+    irregularity = None if batch.irregularity == NOT_CONTIGUOUS else batch.irregularity
+    obstacle = irregularity or fused.unsupported(batch.key)
     if obstacle is None:
         kernel = loading.load(batch.key)
         if isinstance(kernel, fused.Fused):

@@ -12,12 +12,12 @@ import torch
 import triton
 import triton.language as tl
 from numpy.typing import NDArray
-from torch import Tensor
 
 from optfactory.optim import _codes
 from optfactory.optim._arithmetic import GRAD_SCALE
 from optfactory.optim._batch import KernelKey
 from optfactory.optim._blocks import CODE_DTYPES
+from optfactory.optim._devices import sent_to, upload
 from optfactory.optim._kernels import cuda_tiles
 from optfactory.optim._kernels.fused import Launch
 from optfactory.optim._kernels.table import Table
@@ -34,9 +34,9 @@ def build(key: KernelKey, measures: bool) -> Launch:
     (compiled, variant), settings = kernel(key, measures), options(key)
 
     def launch(table: Table) -> NDArray[np.float32]:
-        fields, coefficients = _upload(table.fields, key.device), _upload(table.coefficients, key.device)
+        fields, coefficients = upload(table.fields, key.device), upload(table.coefficients, key.device)
         if table.grad_factor is not None:
-            coefficients[:, GRAD_SCALE] *= table.grad_factor.to(coefficients)
+            coefficients[:, GRAD_SCALE] *= sent_to(table.grad_factor, key.device).float()
         sums = coefficients.new_empty(table.chunks)
         if table.chunks:
             with torch.cuda.device_of(sums):
@@ -75,9 +75,3 @@ def kernel(key: KernelKey, measures: bool) -> tuple[Any, str]:
     }
     source = translate(cuda_tiles.take_chunk, names, triton.jit)
     return triton.jit(source, do_not_specialize=["rows"]), repr(constants)
-
-
-def _upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A copy from pageable memory would wait for the device. Triton's interpreter runs on the CPU."""
-    tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -3,74 +3,133 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from optfactory.optim._arithmetic import Coefficients, Values, random_bits, upper_half
-from optfactory.optim._batch import Batch, Job, coefficient_rows
+from optfactory._torch_private import each_norm
+from optfactory.optim._arithmetic import Values, random_bits, upper_half
+from optfactory.optim._batch import Batch, Job, KernelKey, coefficient_rows
 from optfactory.optim._blocks import decoded, encode_into
-from optfactory.optim._slices import WHOLE, slices
+from optfactory.optim._codes import BLOCK
+from optfactory.optim._devices import sent_to
+from optfactory.optim._kernels.packs import Operands, Pack
+from optfactory.optim._kernels.table import overlapping
+from optfactory.optim._slices import WHOLE, slice_size, slices
 
-
-class _Part(NamedTuple):
-    """A slice of one parameter."""
-
-    tensors: list[Tensor]
-    """Of its gradient, its weight and each moment."""
-    scales: list[Tensor]
-    counters: Tensor | None
+_MOST_BLOCKS_TO_JOIN_ON_A_CPU = 128
+"""With a larger tensor, the copies would cost more than the calls that they save."""
 
 
 class Reference:
-    """Applies a formula to one slice of a tensor after another, which bounds its temporary memory."""
+    """Takes small tensors many at a time, and large ones slice by slice, which bounds its temporary memory."""
 
     def update(self, jobs: list[Job]) -> None:
-        for batch, parts, coefficients in _parameters(jobs, draws=True):
-            for part in parts:
-                _update(batch, part, coefficients)
+        batch, params = jobs[0][0], _parameters(jobs)
+        seeds = np.concatenate([each.seeds() for each, _ in jobs]).tolist() if batch.key.draws_bits else None
+        for members in _turns(jobs, params):
+            if len(members) == 1:
+                for part in _parts(batch.key, params[members[0]], seeds[members[0]] if seeds else None):
+                    _update(batch, part)
+            else:
+                pack = Pack([params[at] for at in members])
+                joined = pack.joined([seeds[at] for at in members] if seeds else None)
+                _update(batch, joined)
+                pack.write_back(joined)
+                del joined  # Before the next turn makes its own.
 
     def squared_norms(self, jobs: list[Job]) -> list[float]:
-        sums = [
-            torch.stack([measure(_loaded(batch, part), coefficients).square().sum() for part in parts]).sum()
-            for batch, parts, coefficients in _parameters(jobs, draws=False)
-            if (measure := batch.key.formula.measure)
-        ]
-        return torch.stack(sums).tolist()
+        batch, params = jobs[0][0], _parameters(jobs)
+        norms: dict[int, Tensor] = {}
+        for members in _turns(jobs, params):
+            if len(members) == 1:
+                parts = _parts(batch.key, params[members[0]], None)
+                norms[members[0]] = (
+                    torch.stack([_measure(batch, p).square().sum() for p in parts]).sum().sqrt()
+                )
+            else:
+                pack = Pack([params[at] for at in members])
+                measured = pack.split(_measure(batch, pack.joined(None)))
+                norms.update(zip(members, each_norm(measured), strict=True))
+        return [norm**2 for norm in torch.stack([norms[at] for at in range(len(params))]).tolist()]
 
 
-def _parameters(jobs: list[Job], draws: bool) -> Iterator[tuple[Batch, Iterator[_Part], Coefficients]]:
-    for batch, coefficients in jobs:
-        seeds = batch.seeds().tolist() if draws and batch.key.draws_bits else None
-        for row, its_own in enumerate(coefficient_rows(batch, coefficients).tolist()):
-            tensors, scales = ([column[row] for column in part] for part in (batch.columns, batch.scales))
-            yield batch, _parts(tensors, scales, seeds[row] if seeds else None), tuple(its_own)
+def _parameters(jobs: list[Job]) -> list[Operands]:
+    return [
+        Operands(
+            [column[at] for column in batch.columns], [column[at] for column in batch.scales], tuple(own)
+        )
+        for batch, coefficients in jobs
+        for at, own in enumerate(coefficient_rows(batch, coefficients).tolist())
+    ]
 
 
-def _parts(tensors: list[Tensor], scales: list[Tensor], seed: int | None) -> Iterator[_Part]:
+def _slice_size(key: KernelKey) -> int:
+    """Arithmetic in float32 alone has half the temporaries, and that in wider types up to three times as many."""
+    size = slice_size(key.device)
+    if key.device.type == "cpu":
+        return size
+    if any(dtype.itemsize > 4 or dtype.is_complex for dtype in key.dtypes):
+        return size // 4
+    return 2 * size if set(key.dtypes) == {torch.float32} else size
+
+
+def _turns(jobs: list[Job], params: Sequence[Operands]) -> Iterator[list[int]]:
+    """The indices of the parameters that are stepped together. With its copies, a pack is half as large as a slice."""
+    key, can_join = jobs[0][0].key, _can_join(jobs)
+    room = _slice_size(key) // 2 // BLOCK
+    largest = min(room, _MOST_BLOCKS_TO_JOIN_ON_A_CPU) if key.device.type == "cpu" else room
+    members: list[int] = []
+    used = 0
+    for at, param in enumerate(params):
+        if not (can_join[at] and 0 < (blocks := param.blocks) <= largest):
+            yield [at]
+            continue
+        if used + blocks > room:
+            yield members
+            members, used = [], 0
+        members.append(at)
+        used += blocks
+    if members:
+        yield members
+
+
+def _can_join(jobs: list[Job]) -> list[bool]:
+    """Weights that share memory cannot: each must see the other's update."""
+    key = jobs[0][0].key
+    is_real = not any(dtype.is_complex for dtype in key.dtypes)
+    answers = np.array([is_real and not batch.irregularity for batch, _ in jobs for _ in batch.params])
+    if answers.any():
+        memory = np.concatenate([batch.locate() for batch, _ in jobs if not batch.irregularity], axis=1)
+        answers[answers.nonzero()[0][overlapping(memory, key.dtypes[1].itemsize)]] = False
+    return list(answers)
+
+
+def _parts(key: KernelKey, param: Operands, seed: int | None) -> Iterator[Operands]:
     """The counters are `seed`, `seed + 1` and so on, in the order in which a kernel meets the elements."""
-    weight = tensors[1]
+    weight = param.tensors[1]
     shape = weight.shape
-    like = torch.empty(shape, device="meta") if scales else torch.empty_like(weight, device="meta")
+    like = torch.empty(shape, device="meta") if param.scales else torch.empty_like(weight, device="meta")
     strides = like.stride()
     # A wrapper subclass may not support slicing.
-    can_slice = all(type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ for tensor in tensors)
+    can_slice = all(type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ for tensor in param.tensors)
     order = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
-    parts = slices(shape, order) if can_slice else [WHOLE]
-    for part in parts:
-        pieces, counters = list(map(part.of, tensors)), None
+    for part in slices(shape, order, _slice_size(key)) if can_slice else [WHOLE]:
+        pieces, counters = list(map(part.of, param.tensors)), None
         if seed is not None:
             first = seed + part.offset(strides)
             counters = torch.arange(first, first + pieces[1].numel(), device=weight.device).to(torch.int32)
             counters = counters.as_strided(pieces[1].shape, strides)
-        yield _Part(pieces, [part.of_scales(tensor, shape) for tensor in scales], counters)
+        scales = [part.of_scales(tensor, shape) for tensor in param.scales]
+        yield Operands(pieces, scales, param.coefficients, counters)
 
 
-def _update(batch: Batch, part: _Part, coefficients: Coefficients) -> None:
+def _update(batch: Batch, part: Operands) -> None:
     values = _loaded(batch, part)
     noise = None if part.counters is None else random_bits(part.counters, values[1].float())
-    results = batch.key.formula.update(values, coefficients)
+    results = batch.key.formula.update(values, part.coefficients)
+    del values
     for moment, (target, value) in enumerate(zip(part.tensors[1:], results, strict=True), -1):
         if part.scales and moment >= 0:
             encode_into(batch.key.formula.moments[moment], target, part.scales[moment], value, noise)
@@ -80,13 +139,18 @@ def _update(batch: Batch, part: _Part, coefficients: Coefficients) -> None:
             target.copy_(torch.view_as_complex(value.contiguous()) if target.is_complex() else value)
 
 
-def _loaded(batch: Batch, part: _Part) -> Values:
+def _measure(batch: Batch, part: Operands) -> Tensor:
+    assert batch.key.formula.measure
+    return batch.key.formula.measure(_loaded(batch, part), part.coefficients)
+
+
+def _loaded(batch: Batch, part: Operands) -> Values:
     grad, weight, *moments = part.tensors
     if part.scales:
         moments = list(map(decoded, batch.key.formula.moments, moments, part.scales))
     grad, *others = widen([grad, weight, *moments])
     factor = batch.grad_factor
-    return (grad if factor is None else grad * factor.to(grad.device, grad.dtype), *others)
+    return (grad if factor is None else grad * sent_to(factor.to(grad.dtype), grad.device), *others)
 
 
 def widen(tensors: Sequence[Tensor]) -> Values:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from optfactory.optim._batch import Job, coefficient_rows
+from optfactory.optim._batch import Job, Memory, coefficient_rows
 from optfactory.optim._blocks import row_length
 from optfactory.optim._codes import BLOCK
 
@@ -57,7 +57,7 @@ class Table(NamedTuple):
 
     def without_races(self, itemsize: int) -> list[Table]:
         """Split the table into parts to run in sequence, so that weights that share memory are not updated at once."""
-        sharing = _sharing(self.fields[ADDRESSES + 1].tobytes(), self.fields[SIZE].tobytes(), itemsize)
+        sharing = overlapping(self.fields[SIZE:], itemsize)
         if not sharing:
             return [self]
         others = sorted(set(range(len(self.coefficients))) - set(sharing))
@@ -75,6 +75,11 @@ class Table(NamedTuple):
         return sums
 
 
+def overlapping(memory: Memory, itemsize: int) -> list[int]:
+    """The parameters whose weights share memory with another's, in order."""
+    return _sharing(memory[2].tobytes(), memory[0].tobytes(), itemsize)
+
+
 # Sizes and addresses seldom change between steps, so these two are cached, and take bytes to be hashable.
 
 
@@ -87,7 +92,6 @@ def _first_chunks(sizes: bytes) -> tuple[NDArray[np.int64], int]:
 
 @functools.lru_cache(maxsize=64)
 def _sharing(addresses: bytes, sizes: bytes, itemsize: int) -> list[int]:
-    """The rows whose memory overlaps another's, in order."""
     order = np.frombuffer(addresses, np.int64).argsort()
     starts = np.frombuffer(addresses, np.int64)[order]
     ends = starts + np.frombuffer(sizes, np.int64)[order] * itemsize

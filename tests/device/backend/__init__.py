@@ -30,7 +30,14 @@ def _compiled():
     library = Path(sys.prefix, f"fake_device_{torch.__version__}_{hashlib.sha1(source).hexdigest()[:12]}.so")
     if not library.exists():
         unfinished = library.with_suffix(f".{os.getpid()}")
-        compile_ = ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{torch_folder}/include", here / "library.cpp"]
+        compile_ = [
+            "g++",
+            "-std=c++20",
+            "-shared",
+            "-fPIC",
+            f"-I{torch_folder}/include",
+            here / "library.cpp",
+        ]
         link = [f"-L{torch_folder}/lib", "-lc10", "-ltorch_cpu", f"-Wl,-rpath,{torch_folder}/lib"]
         subprocess.run([*compile_, *link, "-o", unfinished], check=True)
         unfinished.replace(library)

@@ -1,0 +1,116 @@
+"""`step_in_backward`: update parameters as the backward pass completes their gradients, and free those."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from optfactory._controls.control import Control, Step, Update
+from optfactory._runtime.discovery import is_in_reentrant_backward
+from optfactory._runtime.needs import Capability, Obstacle
+from optfactory._torch_private import backward_id, call_after_backward, never_compiled
+
+_LONG_VECTOR = 1 << 16
+_hooks = WeakIdKeyDictionary()
+"""Each parameter's hook. There is one at most, so that no two optimizers compete for a gradient."""
+
+
+def elements_to_gather(trainable_elements: int) -> int:
+    """An update has a fixed cost, so gradients wait until there are this many elements. That takes little memory."""
+    return min(trainable_elements // 16, 1 << 22)
+
+
+def remove_hooks(params: Sequence[Tensor]) -> None:
+    """A new optimizer takes these parameters over, though an earlier one may not have been collected yet."""
+    for param in params if _hooks else ():
+        if handle := _hooks.pop(param, None):
+            handle.remove()
+
+
+class StepInBackward(Control):
+    needs = frozenset({Capability.FINAL_GRADIENTS})
+    needs_all_gradients = False
+    takes_away = {  # noqa: RUF012
+        Capability.ALL_GRADIENTS: Obstacle(
+            "it needs all the gradients at once, and step_in_backward frees each as soon as it is used.",
+            "Remove one of them.",
+        )
+    }
+
+    def __init__(self, value: bool) -> None:
+        super().__init__(value)
+        self._handles: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._handles)
+        self._start_step()
+
+    def attach(self, optimizer: Optimizer, model: nn.Module | None, update: Update) -> None:
+        _remove(self._handles)
+        params = [p for group in optimizer.param_groups for p in group["params"] if not is_lazy(p)]
+        remove_hooks(params)
+        uses = (
+            Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False)) if model else Counter()
+        )
+        trainable = [param for param in params if param.requires_grad]
+        self._optimizer, self._update = weakref.ref(optimizer), update
+        self._tied = {id(param) for param in trainable if uses[id(param)] > 1}
+        self._enough = elements_to_gather(sum(param.numel() for param in trainable))
+        self._matrices = sum(param.ndim > 1 for param in trainable)
+        # A hook is not seen by the garbage collector, so a strong reference in it would keep the model alive.
+        on_gradient = weakref.WeakMethod(self._on_gradient)
+        for param in trainable:
+            hook = param.register_post_accumulate_grad_hook(lambda p: (method := on_gradient()) and method(p))
+            self._handles.append(_hooks.setdefault(param, hook))
+        self._start_step()
+
+    def finish(self, step: Step) -> None:
+        self._start_step()
+
+    def _start_step(self) -> None:
+        self._until_enough: dict[int, Tensor] = {}
+        self._until_end: dict[int, Tensor] = {}
+        self._elements = self._matrices_seen = 0
+        self._backward = -1
+
+    @never_compiled
+    def _on_gradient(self, param: Tensor) -> None:
+        if (backward := backward_id()) != self._backward:
+            self._backward = backward
+            call_after_backward(self._on_end)
+        self._matrices_seen += param.ndim > 1
+        # Vectors are small, and may need another kernel. Under reentrant checkpointing, a tied weight gets
+        # its gradient in several parts.
+        if (param.ndim < 2 and param.numel() < _LONG_VECTOR) or id(param) in self._tied:
+            self._until_end[id(param)] = param
+            return
+        self._until_enough[id(param)] = param
+        self._elements += param.numel()
+        if self._elements >= self._enough and self._matrices_seen != self._matrices:
+            self._update_waiting()
+
+    @never_compiled
+    def _on_end(self) -> None:
+        if not is_in_reentrant_backward():
+            self._until_enough, self._until_end = self._until_enough | self._until_end, {}
+            self._update_waiting()
+
+    def _update_waiting(self) -> None:
+        params = [param for param in self._until_enough.values() if param.grad is not None]
+        self._until_enough, self._elements = {}, 0
+        if params and (optimizer := self._optimizer()) is not None:
+            try:
+                self._update(optimizer, params)
+            finally:
+                for param in params:
+                    param.grad = None
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()

@@ -1,0 +1,64 @@
+"""Have any class take one step in several calls, each of which sees only some of the parameters."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from optfactory.optim._groups import is_named
+from optfactory.optim._options import Group
+
+_MEMBERS = ("params", "param_names")
+
+
+class StepInParts:
+    """Some classes count steps in their groups. So each call gets copies, and the groups change once, in `finish`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._waiting = {
+            id(param): (number, at)
+            for number, group in enumerate(optimizer.param_groups)
+            for at, param in enumerate(group["params"])
+        }
+        self._changes: dict[int, Group] = {}
+
+    def is_waiting(self, param: Tensor) -> bool:
+        """Whether it is in a group, and no call has had it yet."""
+        return id(param) in self._waiting
+
+    @contextmanager
+    def only(self, optimizer: Optimizer, params: Sequence[Tensor]) -> Iterator[None]:
+        """In this block the optimizer's groups hold just these parameters, which must be waiting."""
+        groups, members = optimizer.param_groups, defaultdict(list)
+        for number, at in sorted(self._waiting[id(param)] for param in params):
+            members[number].append(at)
+        whole = list(groups)
+        groups[:] = parts = [_part(whole[number], places) for number, places in members.items()]
+        try:
+            yield
+        finally:
+            groups[:] = whole
+        for number, part in zip(members, parts, strict=True):
+            was = whole[number]
+            self._changes[number] = {
+                k: v for k, v in part.items() if k not in _MEMBERS and v is not was.get(k, was)
+            }
+        for param in params:
+            del self._waiting[id(param)]
+
+    def finish(self, optimizer: Optimizer) -> None:
+        for number, changes in self._changes.items():
+            optimizer.param_groups[number].update(changes)
+
+
+def _part(group: Group, places: Sequence[int]) -> Group:
+    part = {key: value for key, value in group.items() if key not in _MEMBERS}
+    part |= {
+        k: copy.deepcopy(v) for k, v in part.items() if isinstance(v, Tensor | list | dict) and k != "lr"
+    }
+    return part | {key: [group[key][at] for at in places] for key in _MEMBERS[: 1 + is_named(group)]}
