@@ -8,12 +8,13 @@ ON_ALL_CORES = --numprocesses auto --maxprocesses 8 --dist loadfile
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test test-sweeps test-composer test-triton test-foundry test-deepspeed test-oldest test-newest
+.PHONY: test-device
 .PHONY: lint test-install benchmark benchmark-muon gpu-check
 
 demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
 	.venv-demo/bin/python -m examples.demo $(if $(MODEL),--model $(MODEL)) $(if $(CONFIG),--config $(CONFIG))
 
-test test-sweeps test-composer test-triton test-foundry test-deepspeed: export OMP_NUM_THREADS := 1
+test test-sweeps test-composer test-triton test-foundry test-deepspeed test-device: export OMP_NUM_THREADS := 1
 
 test: .venv/ready
 	.venv/bin/python -m pytest $(ON_ALL_CORES) -m "not (sweep or composer or $(SLOW_TRAINERS))" $(ARGS)
@@ -39,6 +40,10 @@ test-foundry: .venv-foundry/ready
 test-deepspeed: .venv-deepspeed/ready
 	.venv-deepspeed/bin/python -m pytest -m "deepspeed or trl or hf_fsdp" \
 		$(addprefix tests/integrations/test_,deepspeed.py trl.py transformers.py accelerate.py) $(ARGS)
+
+test-device: .venv-device/ready
+	.venv-device/bin/python -c "import tests.device.backend"
+	.venv-device/bin/python -m pytest $(ON_ALL_CORES) --dist worksteal tests/device $(ARGS)
 
 # The two ends of the ranges in setup.py. Each downloads a CUDA build of torch, so CI leaves them out.
 test-oldest test-newest: test-%: .venv-%/ready

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 Hooks = list[Callable[..., Any]]
@@ -63,6 +64,26 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def subtract_each(tensors: list[Tensor], others: list[Tensor]) -> None:
     torch._foreach_sub_(tensors, others)
+
+
+class AllocationWatch(TorchDispatchMode):
+    """In this block, `peak` follows the most bytes that were in use by the tensors that operators made in it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0
+        self._made: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self._made.update(_storages(result) - _storages((args, kwargs)))
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._made))
+        return result
+
+
+def _storages(values: Any) -> set[torch.UntypedStorage]:
+    tensors = (value for value in tree_leaves(values) if isinstance(value, Tensor))
+    return {tensor.untyped_storage() for tensor in tensors if tensor.layout is torch.strided}
 
 
 def layout_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:

@@ -30,7 +30,7 @@ PRELOADED = [
 PRELOADED_IF_IN_USE = ["lightning.pytorch", "transformers.trainer", "composer", "llmfoundry.command_utils"]
 
 
-def run_on_ranks(fn: Callable[..., Any], *args: Any, world_size: int = 2) -> list[Any]:
+def run_on_ranks(fn: Callable[..., Any], *args: Any, world_size: int = 2, backend: str = "gloo") -> list[Any]:
     """Call the module-level function `fn(*args)` in one new process a rank, and return the ranks' results.
 
     The default process group is ready when `fn` starts. An error on any rank is raised here.
@@ -38,7 +38,7 @@ def run_on_ranks(fn: Callable[..., Any], *args: Any, world_size: int = 2) -> lis
     mp.set_forkserver_preload(PRELOADED + [name for name in PRELOADED_IF_IN_USE if name in sys.modules])
     with tempfile.TemporaryDirectory() as folder:
         # pytest's names for test modules cannot always be imported, so the function goes by its file.
-        job = (world_size, Path(folder), dict(os.environ), inspect.getfile(fn), fn.__name__, args)
+        job = (world_size, backend, Path(folder), dict(os.environ), inspect.getfile(fn), fn.__name__, args)
         try:
             mp.start_processes(_rank, job, nprocs=world_size, start_method="forkserver")
         except mp.ProcessRaisedException as error:
@@ -51,6 +51,7 @@ def run_on_ranks(fn: Callable[..., Any], *args: Any, world_size: int = 2) -> lis
 def _rank(
     rank: int,
     world_size: int,
+    backend: str,
     folder: Path,
     environ: dict[str, str],
     file: str,
@@ -64,7 +65,7 @@ def _rank(
     gc.freeze()  # As `small_heap` does in conftest.py.
     fn = runpy.run_path(file)[name]
     store = (folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=world_size, rank=rank)
+    dist.init_process_group(backend, store, timedelta(seconds=120), world_size=world_size, rank=rank)
     torch.save(fn(*args), folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

@@ -54,6 +54,15 @@ def test_basic():
     assert [group.options["weight_decay"] for group in plan.groups] == [0.1, 0]
 
 
+def test_least_memory():
+    model = llama().bfloat16()
+    optimizer = build_optimizer(model, load_config(RECIPES / "least_memory.yaml", overrides=["lr=0.01"]))
+    assert train(model, optimizer, 3) == set(weights(model))
+    model(TOKENS, labels=TOKENS).loss.backward()
+    assert all(param.grad is None for param in model.parameters())
+    assert optimizer.state[model.model.layers[0].mlp.down_proj.weight]["exp_avg_codes"].dtype == torch.int8
+
+
 def test_fine_tune():
     config = transformers.DistilBertConfig(dim=16, hidden_dim=16, n_layers=2, n_heads=2, vocab_size=32)
     plan = plan_optimizer(

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optfactory._algorithms.arguments import read_arguments
+from optfactory._algorithms.temporaries import Temporaries
 from optfactory._algorithms.trial import Trial, small_tensor
 from optfactory._spec.algorithm import Decay
 from optfactory.optim._base import BaseOptimizer
@@ -55,6 +56,7 @@ class Traits:
     def __init__(self, trial: Trial) -> None:
         self.cls, self._trial = trial.cls, trial
         self._schemas: dict[object, Schema | None] = {}
+        self._temporaries: dict[torch.dtype, Temporaries] = {}
         self._samples: dict[object, State] = {}
 
     # Options.
@@ -233,6 +235,17 @@ class Traits:
         error = error_of([{}, *changes])
         return "" if error and error_of([{}, {}]) else error
 
+    def temporaries(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> int:
+        """The bytes that a step of one group needs on a GPU, beyond its state. 0 where no trial can show them."""
+        if dtype not in self._temporaries:
+            self._temporaries[dtype] = Temporaries()
+            with suppress(Exception):
+                self._temporaries[dtype] = Temporaries.in_trial(self._trial_as_on_a_gpu(), dtype)
+        return self._temporaries[dtype].nbytes([math.prod(shape) for shape in shapes])
+
+    def _trial_as_on_a_gpu(self) -> Trial:
+        return self._trial
+
     # State.
 
     def first_state(self, like: Tensor) -> State | None:
@@ -293,6 +306,14 @@ class _TorchTraits(Traits):
 
     writes_into_groups = False
 
+    def _trial_as_on_a_gpu(self) -> Trial:
+        """There they choose foreach unless told otherwise. Adafactor, which is meant to save memory, does not."""
+        options = {**self.defaults, **self._trial.options}
+        chooses = options.get("foreach", False) is None and options.get("fused") is None
+        if chooses and self.cls.__name__ != "Adafactor":
+            return self._trial._replace(options={**self._trial.options, "foreach": True})
+        return self._trial
+
     def _find_schema(self, shape: tuple[int, ...], dtype: torch.dtype, device: str) -> Schema | None:
         small = small_tensor(len(shape), dtype)
         if shape != small.shape:
@@ -319,6 +340,9 @@ class _SubclassTraits(Traits):
         """The trial goes without narrow state, whose rounding noise does depend on an element's place."""
         trial = self._trial._replace(options={**self._trial.options, "state_dtype": None})
         return self.cls._is_elementwise and Traits(trial).is_elementwise
+
+    def temporaries(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> int:
+        return self.cls._temporaries(shapes)
 
     @cached_property
     def _instance(self) -> Any:

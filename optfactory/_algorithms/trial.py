@@ -6,7 +6,7 @@ import copy
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +44,7 @@ class Trial(NamedTuple):
         before_step: Callable[[int, list[Group]], None] = lambda step, groups: None,
         closure: Callable[[], float] | None = None,
         in_parts: bool = False,
+        around_step: Callable[[int], AbstractContextManager[Any]] = nullcontext,
     ) -> Optimizer:
         """An optimizer with a group for each weight, after these steps. Raises whatever the class raises.
 
@@ -65,10 +66,11 @@ class Trial(NamedTuple):
                     param.grad = (
                         gradients[at] if isinstance(gradients, Sequence) else self._filled(param, gradients)
                     )
-                if in_parts:
-                    _step_each_alone(optimizer, params[::-1])
-                else:
-                    step_without_hooks(self.cls)(optimizer, *filter(None, [closure]))
+                with around_step(step):
+                    if in_parts:
+                        _step_each_alone(optimizer, params[::-1])
+                    else:
+                        step_without_hooks(self.cls)(optimizer, *filter(None, [closure]))
         return optimizer
 
     def _filled(self, param: Tensor, value: float) -> Tensor:

@@ -16,15 +16,10 @@ from optfactory._controls.control import Control, Step, Update
 from optfactory._runtime.discovery import is_in_reentrant_backward
 from optfactory._runtime.needs import Capability, Obstacle
 from optfactory._torch_private import backward_id, call_after_backward, never_compiled
+from optfactory.optim._parts import elements_to_gather, waits_for_the_end
 
-_LONG_VECTOR = 1 << 16
 _hooks = WeakIdKeyDictionary()
 """Each parameter's hook. There is one at most, so that no two optimizers compete for a gradient."""
-
-
-def elements_to_gather(trainable_elements: int) -> int:
-    """An update has a fixed cost, so gradients wait until there are this many elements. That takes little memory."""
-    return min(trainable_elements // 16, 1 << 22)
 
 
 def remove_hooks(params: Sequence[Tensor]) -> None:
@@ -84,9 +79,7 @@ class StepInBackward(Control):
             self._backward = backward
             call_after_backward(self._on_end)
         self._matrices_seen += param.ndim > 1
-        # Vectors are small, and may need another kernel. Under reentrant checkpointing, a tied weight gets
-        # its gradient in several parts.
-        if (param.ndim < 2 and param.numel() < _LONG_VECTOR) or id(param) in self._tied:
+        if waits_for_the_end(param.shape, id(param) in self._tied):
             self._until_end[id(param)] = param
             return
         self._until_enough[id(param)] = param

@@ -1,16 +1,18 @@
-"""The bytes that weights, gradients and the optimizer's state take in each stage, in all or on one rank."""
+"""The bytes that weights, gradients, the optimizer's state and its temporaries take in each stage, in all or on one rank."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Set
 from typing import Any, NamedTuple
 
 import torch
 
-from optfactory._algorithms.traits import traits_of
+from optfactory._algorithms.traits import Traits, traits_of
 from optfactory._plan.decisions import Decisions, GroupDecision
+from optfactory.optim._elementwise import ElementwiseOptimizer
+from optfactory.optim._parts import elements_to_gather, waits_for_the_end
 
 
 class StageMemory(NamedTuple):
@@ -19,6 +21,8 @@ class StageMemory(NamedTuple):
     gradients: int
     state: int | None
     """None if an optimizer does not show its size."""
+    temporaries: int
+    """The most that a step needs beside these, on a GPU."""
 
 
 class Memory:
@@ -38,15 +42,59 @@ class Memory:
         for stage in self._decisions.stages:
             trained |= stage.trainable
             state = known_sum(self.state(group, trained) for group in self._decisions.groups)
-            found.append(StageMemory(stage.spec.name, weights, self._bytes(stage.trainable), state))
+            updated = self._updated_at_once(stage.trainable)
+            gradients = self._bytes(updated)
+            if (
+                self._steps_in_backward
+            ):  # Autograd makes each part of a tied weight's gradient, and then their sum.
+                gradients = max(gradients, 3 * self._bytes(filter(self._is_tied, updated)))
+            found.append(StageMemory(stage.spec.name, weights, gradients, state, self._temporaries(updated)))
         return found
+
+    @property
+    def _steps_in_backward(self) -> bool:
+        return "step_in_backward" in self._decisions.spec.controls
+
+    def _is_tied(self, at: int) -> bool:
+        return len(self._decisions.inventory.params[at].names) > 1
+
+    def _updated_at_once(self, trainable: Set[int]) -> Set[int]:
+        """The parameters whose gradients exist at the same time. Under `step_in_backward`, the largest such set."""
+        if not self._steps_in_backward:
+            return trainable
+        infos = self._decisions.inventory.params
+        at_the_end = {at for at in trainable if waits_for_the_end(infos[at].shape, self._is_tied(at))}
+        enough = elements_to_gather(sum(math.prod(infos[at].shape) for at in trainable))
+        updates: list[set[int]] = [set()]
+        elements = 0
+        for at in sorted(trainable - at_the_end, key=lambda at: (infos[at].use_order, at), reverse=True):
+            if elements >= enough:
+                updates, elements = [*updates, set()], 0
+            updates[-1].add(at)
+            elements += math.prod(infos[at].shape)
+        return at_the_end | max(updates, key=self._bytes)
+
+    def _temporaries(self, updated: Set[int]) -> int:
+        """Groups are stepped one after another. Copies of weights are held throughout."""
+        of_steps, decisions = [0], self._decisions
+        copies = self._bytes(updated) if "monitor_every" in decisions.spec.controls else 0
+        for group in decisions.groups:
+            traits, shapes = _traits(group), defaultdict(list)
+            for at in filter(updated.__contains__, group.members):
+                shapes[self._kinds[at][1]].append(self._kinds[at][0])
+                # Only our own classes can leave rows out. For others, those rows are copied and put back.
+                runs = decisions.timeline.rows.get(decisions.inventory.params[at].name)
+                if runs and not issubclass(traits.cls, ElementwiseOptimizer):
+                    held = sum(stop - start for start, stop, scale in runs if scale != 1)
+                    copies += self._bytes([at]) * held // runs[-1][1]
+            of_steps += [traits.temporaries(alike, getattr(torch, dtype)) for dtype, alike in shapes.items()]
+        return copies + max(of_steps)
 
     def plain(self) -> list[dict[str, Any]]:
         return [stage._asdict() for stage in self.by_stage()]
 
     def state(self, group: GroupDecision, trained: set[int]) -> int | None:
-        traits = traits_of(group.settings.algorithm.cls, group.settings.given, group.settings.extra)
-        sizes = []
+        traits, sizes = _traits(group), []
         kinds = Counter(self._kinds[at] for at in group.members if at in trained)
         for (shape, dtype), copies in kinds.items():
             schema = traits.schema(shape, getattr(torch, dtype), device="meta")
@@ -59,6 +107,10 @@ class Memory:
         return sum(
             math.prod(shape) * getattr(torch, dtype).itemsize * n for (shape, dtype), n in kinds.items()
         )
+
+
+def _traits(group: GroupDecision) -> Traits:
+    return traits_of(group.settings.algorithm.cls, group.settings.given, group.settings.extra)
 
 
 def known_sum(sizes: Iterable[int | None]) -> int | None:

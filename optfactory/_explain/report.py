@@ -80,14 +80,14 @@ def _groups(facts: Facts) -> Section:
 
 def memory_section(memory: Memory) -> Section:
     where = f" on one of {memory.ranks:,} fully sharded ranks" if memory.ranks > 1 else ""
-    header = ("stage", "weights", "gradients", "state", "total")
+    header = ("stage", "weights", "gradients", "state", "temporaries", "total")
     rows = [(printable(name), *map(_bytes, (*sizes, known_sum(sizes)))) for name, *sizes in memory.by_stage()]
     first = 0 if rows[0][0] else 1  # Without stages, the one row needs no name.
     return Section(
         f"Memory{where}, without activations",
         header[first:],
         tuple(row[first:] for row in rows),
-        tuple(range(1 - first, 5)),
+        tuple(range(1 - first, 6 - first)),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, ClassVar, Literal, SupportsIndex, overload
 
 import torch
@@ -70,6 +70,11 @@ class BaseOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer)
     def _update(self) -> None:
         """Move each trainable parameter that has a gradient."""
         raise NotImplementedError
+
+    @classmethod
+    def _temporaries(cls, shapes: Sequence[Sequence[int]]) -> int:
+        """The bytes that a step of such weights needs on a GPU, beyond their state."""
+        return 0
 
     def _checked_update(self) -> Update:
         """Raise now for anything that would stop the update halfway, and return a function that runs the update."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal, NamedTuple, get_args
@@ -164,6 +164,19 @@ class DecoupledMuon(ElementwiseOptimizer):
     def _coefficients(self, group: Group, phase: Phase) -> Coefficients:
         """These make SGD's formula average the gradients, and write its direction where the weight would go."""
         return 0.0, -1.0, descent(group) * (1 - group["momentum"]), group["momentum"], 1.0
+
+    @classmethod
+    def _temporaries(cls, shapes: Sequence[Sequence[int]]) -> int:
+        """In bfloat16: a round's directions, and for one batch of equal matrices two copies and four Gram matrices."""
+        at_once, batches = batch_elements(torch.device("cuda")), [0]
+        for shape, count in Counter(map(tuple, shapes)).items():
+            if size := math.prod(shape):
+                experts, rows = shape[:2] if len(shape) == 3 else (1, shape[0])
+                size //= experts
+                matrices = min(count * experts, max(at_once // size, 1))
+                batches.append(matrices * (2 * size + 4 * min(rows, size // rows) ** 2))
+        sizes = [math.prod(shape) for shape in shapes]
+        return 2 * (min(sum(sizes), max([2 * at_once, *sizes])) + max(batches))
 
     def _checked_update(self) -> Update:
         weights = [weight for group in self.param_groups for weight in self._weights(group)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,20 @@ from optfactory.optim._groups import is_named
 from optfactory.optim._options import Group
 
 _MEMBERS = ("params", "param_names")
+
+
+def elements_to_gather(trainable_elements: int) -> int:
+    """In backward, gradients wait until they have this many elements, since each call has a fixed cost."""
+    return min(trainable_elements // 16, 1 << 22)
+
+
+def waits_for_the_end(shape: Sequence[int], is_tied: bool) -> bool:
+    """Whether a parameter is updated only at the end of the backward pass.
+
+    Under reentrant checkpointing, a tied weight gets its gradient in several parts. Vectors are small, and with
+    eight-bit state they need another kernel than the matrices.
+    """
+    return is_tied or (len(shape) < 2 and math.prod(shape) < 1 << 16)
 
 
 class StepInParts:

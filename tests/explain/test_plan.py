@@ -80,6 +80,11 @@ def test_state_memory_is_what_a_step_allocates(block):
     assert planned == sum(value.nbytes for value in values if torch.is_tensor(value) and value.ndim)
 
 
+def without_temporaries(rows):
+    """Those are a GPU's, and are tested on the second device."""
+    return [{key: value for key, value in row.items() if key != "temporaries"} for row in rows]
+
+
 @pytest.mark.parametrize(
     "keys", [{"name": "adamw"}, {"name": "decoupled_adamw", "state_dtype": "int8"}], ids=str
 )
@@ -88,11 +93,13 @@ def test_memory_of_each_stage_is_what_a_run_allocates_alone_and_on_a_rank(keys):
         "stages": [{"steps": 1, "train_only": "output"}, {"steps": 1, "disable_grad": "output|wq"}, {}]
     }
     planned = plan(wide_model(), **block)
-    assert planned.to_dict()["memory"] == allocated(block)
+    assert without_temporaries(planned.to_dict()["memory"]) == allocated(block)
     first, second = run_on_ranks(allocated, block, True)
-    assert planned._memory(2).plain() == first
+    assert without_temporaries(planned._memory(2).plain()) == first
     assert second[-1]["state"] < first[-1]["state"]
-    assert re.search(r"stage +weights +gradients +state +total\n\S+ +\S+ KiB +2.6 KiB", str(planned))
+    assert re.search(
+        r"stage +weights +gradients +state +temporaries +total\n\S+ +\S+ KiB +2.6 KiB", str(planned)
+    )
 
 
 def wide_model():

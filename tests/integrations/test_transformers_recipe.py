@@ -119,6 +119,6 @@ def test_curves_in_samples_equal_the_plain_loop(tmp_path):
 
 def test_a_resume_with_twice_the_batch_says_where_the_run_now_is(tmp_path):
     trainer_for(RECIPE, tmp_path).train()
-    resumed = trainer_for(RECIPE, tmp_path, per_device_train_batch_size=2 * BATCH)
+    resumed = trainer_for(RECIPE, tmp_path, gradient_accumulation_steps=2)
     with pytest.warns(ConfigWarning, match=f"with steps_per_epoch {STEPS}. That is now {STEPS // 2}"):
         resumed.train(str(tmp_path / f"checkpoint-{CUT}"))

@@ -162,8 +162,8 @@ def use_triton(is_installed=True):
 def counted():
     """Yield a Counter that is filled at the end.
 
-    It has "launch", "sync", "collective" and "cpu_collective", each also by name as in "launch mul", and "bytes":
-    the most memory that the device held beyond what it had at the start.
+    It has "launch", "sync", "collective" and "cpu_collective", each also by name as in "launch mul", "bytes" for
+    the most memory that the device held beyond what it had at the start, and "bytes kept" for that at the end.
     """
     counts, at_start = Counter(), _library.get_bytes_in_use()
     _library.take_count_lines()
@@ -172,6 +172,7 @@ def counted():
         yield counts
     finally:
         counts["bytes"] = _library.take_peak_bytes() - at_start
+        counts["bytes kept"] = _library.get_bytes_in_use() - at_start
         for line in _library.take_count_lines().decode().splitlines():
             name, number = line.split("=")
             counts[name] += int(number)

@@ -1,0 +1,47 @@
+"""A model with a weight that the ranks share, and an expert that is each rank's own."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from optfactory import build_optimizer
+
+STEPS, LOADS = 5, (10.0, 1.0)
+RIGHT_MOVE = pytest.approx(STEPS / math.sqrt(64 * (1 + 10**2 + 1**2)), rel=1e-4)
+
+
+class SharedAndExpert(nn.Module):
+    """Each element's gradient is 1 in `shared`, and `load` in `expert`."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.expert = (nn.Parameter(torch.zeros(8, 8)) for _ in range(2))
+
+    def forward(self, load):
+        return self.shared.sum() + load * self.expert.sum()
+
+
+def move_of_the_shared_weight(wrapper, device="cpu", loads=LOADS):
+    wrapped = model = SharedAndExpert().to(device)
+    if wrapper == "fsdp2":
+        fully_shard(
+            model, mesh=init_device_mesh(torch.device(device).type, (2,)), ignored_params={model.expert}
+        )
+    optimizer = build_optimizer(model, {"name": "sgd", "lr": 1, "clip_grad_norm": 1})
+    if wrapper == "ddp":
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["expert"])
+        wrapped = DistributedDataParallel(model)
+    for _ in range(STEPS):
+        wrapped(loads[dist.get_rank()]).backward()
+        if wrapper is None:
+            dist.all_reduce(model.shared.grad.div_(2))
+        optimizer.step()
+        optimizer.zero_grad()
+    shared = model.shared.to_local() if wrapper == "fsdp2" else model.shared
+    return -shared[0, 0].item()
