@@ -1,8 +1,7 @@
 """One ready PyTorch optimizer from a YAML block and a model.
 
-    cfg   -> _source -> _spec -> Spec --+
-                                        +-> _plan -> Decisions -> _driver -> Optimizer
-    model -> _model -> Inventory -------+                +-----> _explain -> Plan
+Start with `build_optimizer`. `plan_optimizer` shows what it would do, `optfactory.optim` has the optimizer
+classes, `optfactory.integrations` the trainers' adapters, and `optfactory.testing` assertions for unit tests.
 
 Names are imported on first use, so that the command's help and the pure layers load without torch.
 """
@@ -47,11 +46,30 @@ _HOMES = ("_api", "_algorithms.registry", "_driver.api")
 
 
 class ConfigError(ValueError):
-    """A config cannot be used. The message lists every problem found, each with its place."""
+    """A config or a checkpoint cannot be used. The message lists every problem, each with its place.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import ConfigError, build_optimizer
+        >>> try:
+        ...     build_optimizer(nn.Linear(4, 2), {"name": "adamw", "disable_grad": "bais"})
+        ... except ConfigError as error:
+        ...     print(error)
+        disable_grad: 'bais' matches no parameter.
+          Did you mean 'bias'? To go on without it, set on_empty: warn.
+    """
 
 
 class ConfigWarning(UserWarning):
-    """A config works, but probably not as its author meant."""
+    """A config works, but probably not as its author meant. The manual's page of warnings lists them all.
+
+    Example:
+        To stop at the first one:
+
+        >>> import warnings
+        >>> from optfactory import ConfigWarning
+        >>> warnings.simplefilter("error", ConfigWarning)
+    """
 
 
 _pickles.register_old_modules()

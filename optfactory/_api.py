@@ -56,17 +56,40 @@ def build_optimizer(
     samples_per_step: int | None = None,
     whole: nn.Module | None = None,
 ) -> Optimizer:
-    """Freeze what the config says, and return an optimizer over the model's parameters in their groups.
+    """Freeze what the config says, sort the parameters into groups, and return one optimizer.
 
-    `cfg` is a dict, a `DictConfig` or a YAML file's path: the optimizer block, or a training config that
-    holds it. llm-foundry's call, `build_optimizer(model, name, optimizer_config)`, works too.
-    `total_steps`, `steps_per_epoch`, `tokens_per_step` and `samples_per_step` stand in for the block's keys of those
-    names, and win over them.
+    It sets `requires_grad` on the model, and never changes the config. What works but is probably a mistake
+    gives a `ConfigWarning`. Rank 0 logs the groups at INFO on the `optfactory` logger.
 
-    `model` may be a dict of modules and loose parameters. With `whole`, it is the module or the list of them
-    that one pipeline rank holds: the plan is made on `whole`, which may be on the meta device.
+    Args:
+        model: A module, or a dict of modules and parameters, whose keys then start their names. With `whole`,
+            the module or the list of modules that this pipeline rank holds.
+        cfg: The optimizer block, or a training config that holds it: a dict, a `DictConfig`, or the path of
+            a YAML or JSON file. In llm-foundry's form of the call, the optimizer's name.
+        optimizer_config: The block, in llm-foundry's form: `build_optimizer(model, name, optimizer_config)`.
+        name: The optimizer's name, for that form with keywords.
+        total_steps: The number of optimizer steps in the run. Like the next three, it replaces the block's
+            key of the same name.
+        steps_per_epoch: Needed for durations in epochs, such as `2ep`.
+        tokens_per_step: Over all ranks. Needed for durations such as `1e9tok`.
+        samples_per_step: Over all ranks. Needed for durations such as `1e6sp`.
+        whole: Under pipeline parallelism, the whole model. It may be on the meta device.
 
-    Raises one `ConfigError` that lists every problem, and then leaves the model as it was.
+    Returns:
+        An instance of the class that the block names, or a `MixedOptimizer` if its rules name several. Its
+        `step()` also applies the block's schedule, clipping and stages.
+
+    Raises:
+        ConfigError: The config is invalid or does not fit the model. The model is left as it was.
+        TypeError: There is no config, or both `cfg` and `name` are given.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import build_optimizer
+        >>> config = {"name": "adamw", "param_groups": [{"role": "no_decay", "weight_decay": 0}]}
+        >>> optimizer = build_optimizer(nn.Linear(4, 2), config)
+        >>> [(group["name"], group["param_names"]) for group in optimizer.param_groups]
+        [('default', ['weight']), ('no_decay', ['bias'])]
     """
     problems = Problems()
     block = block_of(cfg, optimizer_config, name, problems)
@@ -116,9 +139,25 @@ def plan_optimizer(
     samples_per_step: int | None = None,
     whole: nn.Module | None = None,
 ) -> Plan:
-    """What `build_optimizer` would decide. It touches nothing, and works on the meta device.
+    """Work out what `build_optimizer` would do, and change nothing.
 
-    Errors are raised as in a build. Warnings are not issued: they are in `Plan.warnings`.
+    Args:
+        model: As for `build_optimizer`, and so are all the other arguments. It may be on the meta device.
+
+    Returns:
+        The `Plan`. Warnings are not issued: they are in `Plan.warnings`.
+
+    Raises:
+        ConfigError: The config is invalid or does not fit the model.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import plan_optimizer
+        >>> model = nn.Linear(4, 2, device="meta")
+        >>> plan_optimizer(model, {"name": "adamw", "disable_grad": "bias"}).frozen
+        ('bias',)
+        >>> model.bias.requires_grad
+        True
     """
     problems = Problems()
     block = block_of(cfg, optimizer_config, name, problems)
@@ -145,9 +184,25 @@ def plan_block(
 
 
 def load_config(*paths: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """The optimizer block as a plain dict, from files and then `key=value` overrides, later over earlier.
+    """Read an optimizer block from files, and apply overrides to it.
 
-    Interpolations are resolved, but for `${trainer:NAME}`, which stays for transformers' adapter to read.
+    Args:
+        *paths: YAML or JSON files. A later one wins over an earlier one.
+        overrides: Strings such as `lr=3e-4` or `param_groups.0.lr_scale=2`. They win over the files.
+
+    Returns:
+        The block as a plain dict. Interpolations are resolved, except those that read the Trainer's
+        arguments, which stay for transformers' adapter.
+
+    Raises:
+        ConfigError: A file cannot be read, or an override or an interpolation is invalid.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from optfactory import load_config
+        >>> _ = Path("train.yaml").write_text("optimizer: {name: adamw, lr: 1e-4}")
+        >>> load_config("train.yaml", overrides=["lr=3e-4"])
+        {'name': 'adamw', 'lr': 0.0003}
     """
     problems = Problems()
     overrides = [overrides] if isinstance(overrides, str) else overrides or ()
@@ -161,10 +216,23 @@ def load_config(*paths: Path, overrides: Iterable[str] = ()) -> dict[str, Any]:
 
 
 def freeze(model: nn.Module, selector: Any) -> list[str]:
-    """Freeze what a regex, a selector or a list of either selects. Returns the names that it froze.
+    """Set `requires_grad` to False on the selected parameters, without building an optimizer.
 
-    Parameters that were frozen already are not among them. A pattern that matches nothing raises
-    `ConfigError`, and then nothing is frozen.
+    Args:
+        model: The module that holds them.
+        selector: A regex, a selector, or a list of either, as for the key `disable_grad`.
+
+    Returns:
+        The names of the parameters that it froze. Those that were frozen already are left out.
+
+    Raises:
+        ConfigError: The selector is invalid, matches nothing, or has `rows`. Nothing is frozen then.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import freeze
+        >>> freeze(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), {"role": "norm"})
+        ['1.weight', '1.bias']
     """
     problems = Problems()
     inventory, params = take_inventory(as_module(model))

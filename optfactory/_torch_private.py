@@ -1,4 +1,4 @@
-"""Every use of torch's internals. A new torch release is checked here, by `tests/test_torch_private.py`."""
+"""The calls of torch's private functions. A new torch release is checked here, by `tests/test_torch_private.py`."""
 
 from __future__ import annotations
 

@@ -32,9 +32,23 @@ _TO_UPDATE = f"To accept this plan, run the test once with {_UPDATE_VARIABLE}=1.
 
 
 def assert_groups(model: nn.Module, cfg: Config, expected: Mapping[str, str | None]) -> None:
-    """Check the group of each named parameter. The model is not changed.
+    """Check which group each named parameter lands in. The model is not changed.
 
-    In place of a group's name, "frozen" expects a frozen parameter and None one that is in no group.
+    Args:
+        model: The model. It may be on the meta device.
+        cfg: The config, as for `build_optimizer`.
+        expected: A group's name for each parameter to check. `"frozen"` expects a parameter that is frozen at
+            the first step, and None one that `drop_frozen` leaves out.
+
+    Raises:
+        AssertionError: A parameter is somewhere else, or does not exist. The message lists each one.
+        ConfigError: The config is invalid or does not fit the model.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory.testing import assert_groups
+        >>> config = {"name": "adamw", "param_groups": [{"role": "no_decay", "weight_decay": 0}]}
+        >>> assert_groups(nn.Linear(4, 2), config, {"weight": "default", "bias": "no_decay"})
     """
     __tracebackhide__ = True
     plan = plan_optimizer(model, cfg)
@@ -61,10 +75,30 @@ def assert_groups(model: nn.Module, cfg: Config, expected: Mapping[str, str | No
 
 
 def assert_equivalent(model: Model, cfg: Config, optimizer: Optimizer) -> None:
-    """Check that the config gives each parameter the class and the settings that it has in a hand-built optimizer.
+    """Check that a config gives each parameter the class and the settings that it has in your own optimizer.
 
-    The order and the number of groups do not matter. A parameter that the optimizer lacks, or that requires no
-    gradient, counts as frozen. What changes over the run, and clipping, are not compared. The model is not changed.
+    The order and the number of groups do not matter. Schedules, stages and clipping are not compared. The model is
+    not changed.
+
+    Args:
+        model: The model that `optimizer` was built for.
+        cfg: The config, as for `build_optimizer`.
+        optimizer: The optimizer to compare with. A parameter counts as frozen there if it is in no group, or
+            does not require a gradient.
+
+    Raises:
+        AssertionError: They differ. The message lists each difference.
+        ConfigError: The config is invalid or does not fit the model.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.testing import assert_equivalent
+        >>> model = torch.nn.Linear(4, 2, bias=False)
+        >>> old = torch.optim.AdamW(model.parameters(), lr=0.1)
+        >>> assert_equivalent(model, {"name": "adamw", "lr": 0.2}, old)
+        Traceback (most recent call last):
+        AssertionError: The config and the optimizer differ:
+          weight: lr is 0.2 in the config, 0.1 in the optimizer
     """
     __tracebackhide__ = True
     plan, params = plan_optimizer(model, cfg), named_parameters(as_module(model))
@@ -114,10 +148,27 @@ def _differences(planned: PlannedGroup, group: Mapping[str, Any], optimizer: Opt
 
 
 def assert_plan_snapshot(plan: Plan, path: str | os.PathLike[str], *, update: bool = False) -> None:
-    """Compare a plan with the JSON snapshot at `path`: groups, options, what is frozen, stages and recipe.
+    """Compare a plan with a JSON file of its groups, options, frozen parameters, stages and schedule.
 
-    With `update`, or with OPTFACTORY_UPDATE_SNAPSHOTS=1 set, the snapshot is written instead. A missing
-    snapshot is written too, except where the variable CI is set: there it fails, as it checks nothing.
+    Args:
+        plan: The result of `plan_optimizer`.
+        path: The snapshot. If it is missing it is written, unless the environment variable `CI` is set.
+        update: Write the snapshot instead of comparing. `OPTFACTORY_UPDATE_SNAPSHOTS=1` does the same.
+
+    Raises:
+        AssertionError: The plan has changed, or the snapshot is damaged, or it is missing where `CI` is set.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import plan_optimizer
+        >>> from optfactory.testing import assert_plan_snapshot
+        >>> model = nn.Linear(4, 2)
+        >>> assert_plan_snapshot(plan_optimizer(model, {"name": "sgd", "lr": 0.1}), "plan.json", update=True)
+        >>> assert_plan_snapshot(plan_optimizer(model, {"name": "sgd", "lr": 0.2}), "plan.json")
+        Traceback (most recent call last):
+        AssertionError: The plan differs from plan.json:
+          group default: lr 0.1 -> 0.2
+        ...
     """
     __tracebackhide__ = True
     path, current = Path(path), snapshot.of(plan)

@@ -43,7 +43,27 @@ _classes: dict[str, type[Optimizer]] = {
 
 
 def register_optimizer(name: str) -> Callable[[OptimizerClass], OptimizerClass]:
-    """A class decorator that lets configs choose an `Optimizer` subclass by `name`."""
+    """Give an `Optimizer` subclass a name that configs can use.
+
+    Args:
+        name: One word, which may have hyphens. Letter case does not matter.
+
+    Returns:
+        A class decorator, which returns the class unchanged.
+
+    Raises:
+        ValueError: The name is not one word, or another class has it.
+        TypeError: The decorated class is not a subclass of `torch.optim.Optimizer`.
+
+    Example:
+        >>> import torch
+        >>> from optfactory import build_optimizer, register_optimizer
+        >>> @register_optimizer("my_sgd")
+        ... class MySGD(torch.optim.SGD):
+        ...     pass
+        >>> type(build_optimizer(torch.nn.Linear(4, 2), {"name": "my_sgd"})).__name__
+        'MySGD'
+    """
     if not isinstance(name, str) or not re.fullmatch(r"[\w-]+", name):
         raise ValueError(
             f"An optimizer's name is one word, as in @register_optimizer('my_opt'), not {name!r}."
@@ -77,7 +97,17 @@ def borrowed_names(classes: Mapping[str, Any]) -> Iterator[None]:
 
 
 def list_optimizers() -> list[str]:
-    """A name for each class. A config can also use the import path of any `Optimizer` subclass."""
+    """List the classes that a config can choose by `name`. Any other works by its import path.
+
+    Returns:
+        The sorted names of our classes, torch's and the registered ones. Short names such as `adamw_8bit`
+        are not among them.
+
+    Example:
+        >>> from optfactory import list_optimizers
+        >>> [name for name in list_optimizers() if name.endswith("adamw")]
+        ['adamw', 'decoupled_adamw']
+    """
     return sorted({*_classes, *_entry_points()})
 
 

@@ -24,14 +24,17 @@ from optfactory.optim._options import State
 
 @dataclass(frozen=True)
 class LoadReport:
-    """Parameter names, by what `load_optimizer_state` did."""
+    """What `load_optimizer_state` did, as three tuples of parameter names.
+
+    Attributes:
+        loaded: Their state was carried over.
+        fresh: They train, now or in a later stage, and start without state.
+        dropped: Their saved state went unused: they are gone, never train, or now need other state.
+    """
 
     loaded: tuple[str, ...]
-    """Their state was carried over."""
     fresh: tuple[str, ...]
-    """They are trained, and start without state."""
     dropped: tuple[str, ...]
-    """Their saved state went unused: they are gone, never trained, or now need other state."""
 
 
 LoadReport.__module__ = "optfactory"  # For pickles: see `_pickles`.
@@ -43,7 +46,9 @@ def fit_by_name(checkpoint: Checkpoint, optimizer: Optimizer, setup: Setup) -> t
     trained = dict.fromkeys(name for name, entry in live.items() if setup.trains(name, entry.param))
     if not saved:
         raise CHECKPOINT.error(
-            "it has no parameter names.", "Load it with optimizer.load_state_dict instead."
+            "it has no parameter names.",
+            "Pass like=, an optimizer over this model with the groups of the one that saved it.",
+            "If the groups have not changed, optimizer.load_state_dict loads it by position.",
         )
     if not saved.keys() & live.keys():
         raise CHECKPOINT.error(f"none of its parameters ({some(saved)}) is in this optimizer ({some(live)}).")

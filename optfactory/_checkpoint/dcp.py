@@ -1,4 +1,4 @@
-"""All that `torch.distributed.checkpoint` (DCP) needs beyond an ordinary save and load.
+"""Saving and loading through `torch.distributed.checkpoint` (DCP). `dcp_planner` reads other libraries' checkpoints.
 
 DCP loads into a template that a new optimizer makes, and raises when the template and the checkpoint differ
 in their keys. So while DCP looks, every parameter that any stage trains has state: placeholders of zeros for

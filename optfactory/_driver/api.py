@@ -23,7 +23,26 @@ from optfactory.optim._groups import entries
 
 
 def set_stage(optimizer: Optimizer, name: str) -> None:
-    """Start the stage `name` now. Naming the current stage changes nothing. Call it on every rank."""
+    """Start a stage now, and set `requires_grad` as it says. Call it on every rank.
+
+    Args:
+        optimizer: One from `build_optimizer`, or Accelerate's or Lightning's wrapper of it.
+        name: The stage's name. Naming the current stage does not restart it.
+
+    Raises:
+        ConfigError: The config has no stage of that name.
+        TypeError: optfactory did not build this optimizer.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import build_optimizer, set_stage
+        >>> model = nn.Linear(4, 2)
+        >>> stages = [{"name": "probe", "train_only": "bias"}, {"name": "tune"}]
+        >>> optimizer = build_optimizer(model, {"name": "adamw", "stages": stages})
+        >>> set_stage(optimizer, "tune")
+        >>> model.weight.requires_grad
+        True
+    """
     optimizer, driver = driven(optimizer)
     timeline = driver.setup.timeline
     if not timeline.stages:
@@ -36,16 +55,55 @@ def set_stage(optimizer: Optimizer, name: str) -> None:
 
 
 def current_stage(optimizer: Optimizer) -> str | None:
-    """The name of the stage that the next step belongs to, or None for a config without stages."""
+    """Tell which stage the next step belongs to.
+
+    Args:
+        optimizer: One from `build_optimizer`, or Accelerate's or Lightning's wrapper of it.
+
+    Returns:
+        The stage's name, or None if the config has no stages.
+
+    Raises:
+        TypeError: optfactory did not build this optimizer.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import build_optimizer, current_stage
+        >>> model = nn.Linear(4, 2)
+        >>> stages = [{"name": "probe", "train_only": "bias"}, {"name": "tune"}]
+        >>> optimizer = build_optimizer(model, {"name": "adamw", "stages": stages})
+        >>> current_stage(optimizer)
+        'probe'
+    """
     return driven(optimizer)[1].progress.stage or None
 
 
 def all_stages_trainable(optimizer: Optimizer) -> AbstractContextManager[None]:
-    """Inside this block, every parameter that any stage trains requires a gradient.
+    """Make every parameter that any stage trains require a gradient, for the length of a `with` block.
 
-    DDP only ever averages the gradients of parameters that were trainable when it was made, so wrap
-    the model in here, with `find_unused_parameters=True`. A step in here still updates only what the
-    current stage trains.
+    DDP averages only the gradients of parameters that were trainable when it was made. So wrap the model in
+    here, with `find_unused_parameters=True`. A step in here still updates only what the current stage trains.
+
+    Args:
+        optimizer: One from `build_optimizer`, or Accelerate's or Lightning's wrapper of it.
+
+    Returns:
+        A context manager. On leaving it, `requires_grad` follows the current stage again.
+
+    Raises:
+        TypeError: optfactory did not build this optimizer.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import all_stages_trainable, build_optimizer
+        >>> model = nn.Linear(4, 2)
+        >>> stages = [{"name": "probe", "train_only": "bias"}, {"name": "tune"}]
+        >>> optimizer = build_optimizer(model, {"name": "adamw", "stages": stages})
+        >>> with all_stages_trainable(optimizer):
+        ...     model.weight.requires_grad
+        True
+        >>> model.weight.requires_grad
+        False
     """
     optimizer, driver = driven(optimizer)
     return driver.all_stages_trainable(optimizer)
@@ -58,16 +116,37 @@ def load_optimizer_state(
     like: Optimizer | None = None,
     step: int | None = None,
 ) -> LoadReport:
-    """Load state by parameter name into an optimizer built from another config, whose settings win.
+    """Carry saved state, by parameter name, into an optimizer whose config or model has changed.
 
-    The report names the parameters whose state was `loaded`, those that start `fresh`, and those whose
-    saved state was `dropped`. A state that is incomplete, foreign or wrongly shaped raises
-    `ConfigError` and changes nothing.
+    The new config's settings win. To go on with an unchanged run, call `optimizer.load_state_dict` instead.
+    With a sharded model or state, call it on every rank.
 
-    For a state dict without names, `like` is the optimizer that saved it, built over the same model.
+    Args:
+        optimizer: One from `build_optimizer`.
+        state_dict: What the earlier optimizer's `state_dict()` returned.
+        like: For a state dict without parameter names, such as torch's own: an optimizer with the groups of
+            the one that saved it, built over the same model as `optimizer`. It supplies the names.
+        step: Put schedules and stages where they are after this many steps. 0 starts them again, and keeps
+            the moments. By default the checkpoint's count carries over.
 
-    `step` puts the schedules and stages where they are after so many steps: 0 starts a second phase that keeps the
-    moments. Without it, the checkpoint's count carries over.
+    Returns:
+        A `LoadReport`, which names the parameters that were `loaded`, start `fresh`, or were `dropped`.
+
+    Raises:
+        ConfigError: The state is incomplete, wrongly shaped or another algorithm's, or it has no names and
+            `like` is not given. Nothing is changed then.
+        TypeError: optfactory did not build this optimizer.
+
+    Example:
+        >>> import torch
+        >>> from optfactory import build_optimizer, load_optimizer_state
+        >>> model = torch.nn.Linear(4, 1)
+        >>> first = build_optimizer(model, {"name": "adamw", "disable_grad": "bias"})
+        >>> model(torch.ones(4)).backward()
+        >>> first.step()
+        >>> second = build_optimizer(model, {"name": "adamw", "lr": 1e-4, "enable_grad": "bias"})
+        >>> load_optimizer_state(second, first.state_dict())
+        LoadReport(loaded=('weight',), fresh=('bias',), dropped=())
     """
     step = values.optional(count_of(0)).read(from_python(step).at(Place("step")))
     optimizer, driver = driven(optimizer)
@@ -99,9 +178,29 @@ def _named_like(state_dict: Any, like: Optimizer, names: Mapping[Tensor, str]) -
 
 
 def step_stats(optimizer: Optimizer) -> dict[str, float]:
-    """What `monitor_every` last measured, as a flat dict of numbers for any logger. Empty until then.
+    """Return the learning rates and norms that `monitor_every` last measured.
 
-    `skipped_steps` is always up to date, and is there without `monitor_every` too if steps may be skipped.
+    Args:
+        optimizer: One from `build_optimizer`.
+
+    Returns:
+        A flat dict of numbers for any logger, empty before the first measurement. It has `step`, `grad_norm`,
+        and for each group `lr/NAME`, `grad_norm/NAME`, `param_norm/NAME` and `update_norm/NAME`.
+        `skipped_steps` is always up to date, and is there without `monitor_every` too if steps may be skipped.
+
+    Raises:
+        TypeError: optfactory did not build this optimizer.
+
+    Example:
+        >>> import torch
+        >>> from optfactory import build_optimizer, step_stats
+        >>> model = torch.nn.Linear(4, 1, bias=False)
+        >>> optimizer = build_optimizer(model, {"name": "sgd", "lr": 0.1, "monitor_every": 1})
+        >>> model(torch.ones(4)).backward()
+        >>> optimizer.step()
+        >>> stats = step_stats(optimizer)
+        >>> stats["grad_norm"], stats["lr/default"]
+        (2.0, 0.1)
     """
     driver = driven(optimizer)[1]
     stats = {key: value for control in driver.controls.values() for key, value in control.stats.items()}

@@ -27,19 +27,26 @@ from optfactory._spec.schedules import AnySchedule
 
 @dataclass(frozen=True)
 class PlannedGroup:
+    """One parameter group of a `Plan`."""
+
     name: str
+    """The group's name, as in the optimizer's `param_groups`."""
     optimizer: str
+    """The name of its algorithm."""
     options: Mapping[str, Any]
     """Every argument of the optimizer as it takes effect here, with scales folded in."""
     param_names: tuple[str, ...]
+    """Its parameters, frozen ones included, in the model's order."""
     schedule: Mapping[str, Any] | None = None
-    """Its rule's own, with durations in steps."""
+    """The schedule that its rule gives it, if any, with durations in steps."""
     curves: Mapping[str, Any] | None = None
     """The arguments that follow a curve, with durations in steps. `options` has their first values."""
 
 
 @dataclass(frozen=True)
 class PlannedStage:
+    """One stage of a `Plan`: its keys, with durations in steps, and the names that are `trainable` in it."""
+
     name: str
     steps: int | None
     warmup_steps: int
@@ -50,7 +57,21 @@ class PlannedStage:
 
 
 class Plan:
-    """What a config does to a model. It is immutable, and holds nothing of the model. See `plan_optimizer`."""
+    """What a config does to a model, as `plan_optimizer` returns it.
+
+    `print(plan)` shows what `optfactory explain` does, and a notebook shows it as tables. A plan is immutable,
+    keeps no reference to the model, and can be pickled.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import plan_optimizer
+        >>> config = {"name": "adamw", "lr": 0.1, "param_groups": [{"role": "bias", "lr_scale": 2}]}
+        >>> plan = plan_optimizer(nn.Linear(4, 2), config)
+        >>> plan.group_of("bias").options["lr"]
+        0.2
+        >>> plan.why("bias").rule
+        'param_groups[0]'
+    """
 
     _facts: Facts
 
@@ -64,7 +85,7 @@ class Plan:
 
     @cached_property
     def groups(self) -> tuple[PlannedGroup, ...]:
-        """In the order of the optimizer's `param_groups`."""
+        """The groups, in the order of the optimizer's `param_groups`."""
         return tuple(
             PlannedGroup(
                 g.name,
@@ -79,16 +100,17 @@ class Plan:
 
     @cached_property
     def trainable(self) -> tuple[str, ...]:
-        """The parameters that train from the first step on."""
+        """The names of the parameters that train in the first step."""
         return self._names(self._facts.trainable_at_start)
 
     @cached_property
     def frozen(self) -> tuple[str, ...]:
-        """All the others."""
+        """The names of the parameters that are frozen in the first step."""
         return self._names(self._facts.all_but(self._facts.trainable_at_start))
 
     @cached_property
     def stages(self) -> tuple[PlannedStage, ...]:
+        """The stages in order. Empty if the config has none."""
         length = self._facts.decisions.length
         return tuple(
             PlannedStage(
@@ -106,24 +128,44 @@ class Plan:
 
     @cached_property
     def recipe(self) -> Mapping[str, Any]:
-        """Those of the block's keys for the run's length, schedule, clipping and monitoring that are set, in steps."""
+        """The run's length, schedule, clipping and monitoring, where set, with durations in steps."""
         decisions = self._facts.decisions
         recipe = decisions.length._asdict() | {"schedule": self._settings(decisions.spec.schedule)}
         return MappingProxyType(_set_only(recipe) | _read_only(controls_in_steps(decisions)))
 
     @cached_property
     def warnings(self) -> tuple[str, ...]:
+        """The warnings that a build would issue for this plan."""
         return self._facts.decisions.warnings
 
     def group_of(self, param_name: str) -> PlannedGroup | None:
-        """The group of a parameter, by any of its names. None if `drop_frozen` leaves it out."""
+        """Find a parameter's group.
+
+        Args:
+            param_name: The parameter's name. For a tied one, any of its names.
+
+        Returns:
+            The group, or None if `drop_frozen` leaves the parameter out.
+
+        Raises:
+            KeyError: The model has no such parameter.
+        """
         name = self.why(param_name).group
         return next((group for group in self.groups if group.name == name), None)
 
     def why(self, param_name: str) -> Reason:
-        """A parameter's `group`, the `rule` that won it, the rules that `lost`, and what it is `frozen_by`.
+        """Tell why a parameter is in its group, and why it is frozen.
 
-        Under `on_overlap: merge`, `given_by` has the rule that gave each setting.
+        Args:
+            param_name: The parameter's name. For a tied one, any of its names.
+
+        Returns:
+            A named tuple. `group` is the group's name, `rule` the rule that won, and `lost` the later rules that
+            select it too. `frozen_by` is the key that freezes it, `"model"` if it came frozen, or None. Under
+            `on_overlap: merge`, the attribute `given_by` maps each setting to the rule that gave it.
+
+        Raises:
+            KeyError: The model has no such parameter.
         """
         if param_name not in self._reasons:
             raise KeyError(
@@ -132,7 +174,7 @@ class Plan:
         return self._reasons[param_name]
 
     def to_dict(self) -> dict[str, Any]:
-        """The whole plan in values that JSON can hold."""
+        """Return the whole plan, with sizes, in values that JSON can hold."""
         return copy.deepcopy(self._as_dict)
 
     @cached_property

@@ -39,7 +39,27 @@ _take_the_trainers_length: WeakSet[Optimizer] = WeakSet()
 
 
 def configure_optimizer(model: nn.Module, cfg: Config) -> Optimizer:
-    """`build_optimizer` for a `Trainer` with `StagedTraining`, which gives it the run's length when `fit` starts."""
+    """Build an optimizer that takes the run's length from Composer, when `fit()` starts.
+
+    The `Trainer` needs `algorithms=[StagedTraining()]` for that.
+
+    Args:
+        model: The `ComposerModel`.
+        cfg: The config, as for `build_optimizer`. It may leave out `total_steps`.
+
+    Returns:
+        The optimizer, for `Trainer(optimizers=...)`.
+
+    Raises:
+        ConfigError: The config is invalid. Its durations are checked later, by `fit()`.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory.integrations.composer import configure_optimizer
+        >>> config = {"name": "adamw", "schedule": {"name": "cosine", "warmup": "5%"}}
+        >>> type(configure_optimizer(nn.Linear(4, 2), config)).__name__
+        'AdamW'
+    """
     return _build_without_length(model, cfg)
 
 
@@ -51,9 +71,20 @@ def _build_without_length(model: nn.Module, cfg: Config, name: str | None = None
 
 
 class StagedTraining(Algorithm):  # type: ignore[misc, unused-ignore]  # Composer may not be installed.
-    """Fits Composer to the block: its stages, its schedule and clipping, and its `step_stats`.
+    """The algorithm that makes Composer follow a config's stages, schedule and clipping, and log `step_stats`.
 
-    Pass it as `Trainer(optimizers=optimizer, algorithms=[StagedTraining()])`.
+    It takes no arguments. It switches Composer's scheduler off if the config has a schedule, and asks DDP for
+    `find_unused_parameters` if the stages need it.
+
+    Example:
+        >>> from composer import Trainer
+        >>> from composer.models import ComposerClassifier
+        >>> from torch import nn
+        >>> from optfactory.integrations.composer import StagedTraining, configure_optimizer
+        >>> model = ComposerClassifier(nn.Linear(4, 2), num_classes=2)
+        >>> optimizer = configure_optimizer(model, {"name": "adamw", "schedule": "cosine"})
+        >>> trainer = Trainer(model=model, optimizers=optimizer, algorithms=[StagedTraining()])
+        >>> trainer.close()
     """
 
     def __init__(self) -> None:

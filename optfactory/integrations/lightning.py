@@ -33,10 +33,34 @@ _built: weakref.WeakKeyDictionary[LightningModule, list[weakref.ref[Optimizer]]]
 
 
 def configure_optimizer(module: LightningModule, cfg: Config) -> Optimizer:
-    """`build_optimizer` for use in `configure_optimizers`. It takes the run's length, and logs `step_stats`.
+    """Build an optimizer inside `LightningModule.configure_optimizers`.
 
-    By then Lightning has wrapped the module in DDP, with the flags that it came with. If the config
-    changes those, or has stages, the wrapper is made again.
+    It takes the run's length from the trainer, and logs `step_stats`. By then Lightning has wrapped the module
+    in DDP, so the wrapper is made again if the config freezes or unfreezes anything, or has stages.
+
+    Args:
+        module: The `LightningModule`. Selectors see its own parameter names.
+        cfg: The config, as for `build_optimizer`.
+
+    Returns:
+        The optimizer, for `configure_optimizers` to return.
+
+    Raises:
+        ConfigError: The config is invalid, or both it and the trainer clip the gradients.
+
+    Example:
+        >>> from lightning.pytorch import LightningModule
+        >>> from torch import nn
+        >>> from optfactory.integrations.lightning import configure_optimizer
+        >>> class Model(LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.net = nn.Linear(4, 2)
+        ...
+        ...     def configure_optimizers(self):
+        ...         return configure_optimizer(self, {"name": "adamw", "lr": 1e-4})
+        >>> Model().configure_optimizers().param_groups[0]["param_names"]
+        ['net.weight', 'net.bias']
     """
     before = [param.requires_grad for param in module.parameters()]
     trainer: Any = module._trainer

@@ -42,14 +42,29 @@ _FSDP1_CLIPS = Obstacle(
 
 
 def configure_optimizer(trainer: Trainer, cfg: Config) -> None:
-    """Have `trainer` build its optimizer from `cfg` when training starts, and log its rates and `step_stats`.
+    """Have a `Trainer` build its optimizer from a config when training starts. Call it once, before `train()`.
 
-    The schedule and the gradient clipping come from its `TrainingArguments` only where `cfg` has none.
-    `${trainer:NAME}` in `cfg` is that field of the arguments. It is read at each build, so each trial of
-    `hyperparameter_search` gets its own value.
+    The schedule and the gradient clipping come from the `TrainingArguments` only where the config has none. A
+    `ConfigWarning` names the arguments that are ignored, and what a subclass's own optimizer code would have done
+    differently. Each group's learning rate and `step_stats` are added to the Trainer's logs.
 
-    A `ConfigWarning` names the arguments that are ignored, and what a subclass's own optimizer code would have
-    done differently. Under sentence-transformers the loss's weights train too, with names that start with `loss.`.
+    Args:
+        trainer: A `Trainer` or a subclass, such as TRL's or sentence-transformers'.
+        cfg: The config, as for `build_optimizer`. `${trainer:NAME}` in it is that field of the
+            `TrainingArguments`. It is read at each build, so each trial of a search gets its own value.
+
+    Raises:
+        ValueError: The trainer has an optimizer already, or a class to make one from.
+        ConfigError: The config is invalid, or needs what the trainer cannot do. Most come from `train()`.
+
+    Example:
+        >>> from torch import nn
+        >>> from transformers import Trainer, TrainingArguments
+        >>> from optfactory.integrations.transformers import configure_optimizer
+        >>> trainer = Trainer(nn.Linear(4, 2), TrainingArguments("out", learning_rate=0.02, report_to="none"))
+        >>> configure_optimizer(trainer, {"name": "adamw", "lr": "${trainer:learning_rate}"})
+        >>> trainer.create_optimizer().param_groups[0]["lr"]  # train() calls this
+        0.02
     """
     has_builder = trainer.optimizer_cls_and_kwargs is not None or "create_optimizer" in vars(trainer)
     if trainer.optimizer is not None or has_builder:

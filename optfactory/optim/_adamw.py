@@ -68,7 +68,35 @@ class BaseAdamW(ElementwiseOptimizer):
 
 
 class DecoupledAdamW(BaseAdamW):
-    """AdamW whose weight decay follows the schedule but not the size of the learning rate."""
+    """AdamW whose weight decay follows the schedule but not the size of the learning rate.
+
+    In a config it is `decoupled_adamw`.
+
+    Args:
+        params: Parameters, or parameter groups, as for any torch optimizer.
+        lr: The learning rate.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: Each step multiplies a weight by `1 - weight_decay * lr / initial_lr`.
+        amsgrad: Divide by the largest second moment so far.
+        maximize: Ascend instead of descend.
+        state_dtype: The dtype of the moments: `"float32"`, `"bfloat16"`, `"int8"`, or None for the parameter's.
+        rounding: How a result is stored as bfloat16: `"stochastic"` or `"nearest"`.
+        backend: `"fused"` for the kernel, `"reference"` for plain torch, or `"auto"` for the kernel where it can run.
+
+    Raises:
+        ValueError: An argument is out of range, here or in a group.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.optim import DecoupledAdamW
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = DecoupledAdamW([weight], lr=0.1, weight_decay=0.01)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> round(weight[0].item(), 4)
+        0.89
+    """
 
     def __init__(
         self,
@@ -101,8 +129,37 @@ class DecoupledAdamW(BaseAdamW):
 class AdamW(BaseAdamW):
     """torch's AdamW, with stochastic rounding for bfloat16 weights and a choice of the state's dtype.
 
-    The arguments, their defaults, the decay and the checkpoints are those of `torch.optim.AdamW`. `foreach` and `fused`
-    are accepted and have no effect, since `backend` chooses the kernel.
+    The defaults, the decay and the float32 checkpoints are those of `torch.optim.AdamW`. In a config it is `adamw`
+    with any of `rounding`, `state_dtype` and `backend`.
+
+    Args:
+        params: Parameters, or parameter groups, as for any torch optimizer.
+        lr: The learning rate.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: Added to the denominator.
+        weight_decay: Each step multiplies a weight by `1 - weight_decay * lr`.
+        amsgrad: Divide by the largest second moment so far.
+        foreach: Accepted and ignored, since `backend` chooses the kernel.
+        fused: Accepted and ignored too.
+        capturable: Must be False.
+        differentiable: Must be False.
+        maximize: Ascend instead of descend.
+        state_dtype: The dtype of the moments: `"float32"`, `"bfloat16"`, `"int8"`, or None for the parameter's.
+        rounding: How a result is stored as bfloat16: `"stochastic"` or `"nearest"`.
+        backend: `"fused"` for the kernel, `"reference"` for plain torch, or `"auto"` for the kernel where it can run.
+
+    Raises:
+        ValueError: An argument is out of range, here or in a group.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.optim import AdamW
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = AdamW([weight], lr=0.1, weight_decay=0.01)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> round(weight[0].item(), 4)
+        0.899
     """
 
     decay = "scaled"

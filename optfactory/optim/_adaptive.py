@@ -81,7 +81,37 @@ class _NormTrackingLion(BaseLion):
 
 
 class DecoupledAdaLRLion(_NormTrackingLion):
-    """LionW that lowers a parameter's learning rate for `timeout` steps after each spike in its moment's norm."""
+    """LionW that lowers a parameter's learning rate for `timeout` steps after each spike in its moment's norm.
+
+    In a config it is `adalr_lion`.
+
+    Args:
+        params: Parameters, or parameter groups, as for any torch optimizer.
+        lr: The learning rate.
+        betas: The weight of the moment in the update's direction, and the moment's own decay rate.
+        weight_decay: Each step multiplies a weight by `1 - weight_decay * lr / initial_lr`.
+        outlier_threshold: A norm is an outlier above this many times its mean of 500 to 999 steps ago.
+        timeout: For how many steps an outlier counts.
+        lr_penalty: The learning rate is multiplied by this for each outlier that counts.
+        min_scale: The lowest that the product of those factors may be.
+        maximize: Ascend instead of descend.
+        state_dtype: The dtype of the moments: `"float32"`, `"bfloat16"`, `"int8"`, or None for the parameter's.
+        rounding: How a result is stored as bfloat16: `"stochastic"` or `"nearest"`.
+        backend: `"fused"` for the kernel, `"reference"` for plain torch, or `"auto"` for the kernel where it can run.
+
+    Raises:
+        ValueError: An argument is out of range, here or in a group.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.optim import DecoupledAdaLRLion
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = DecoupledAdaLRLion([weight], lr=0.1, timeout=50)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> round(weight[0].item(), 4)
+        0.9
+    """
 
     _allowed: ClassVar[Mapping[str, Allowed]] = {
         **_NormTrackingLion._allowed,
@@ -151,7 +181,34 @@ class DecoupledAdaLRLion(_NormTrackingLion):
 
 
 class DecoupledClipLion(_NormTrackingLion):
-    """LionW that clips a parameter's gradient when its norm is `outlier_threshold` times the usual."""
+    """LionW that clips a parameter's gradient when its norm is `outlier_threshold` times the usual.
+
+    In a config it is `clip_lion`. `.grad` itself is not changed.
+
+    Args:
+        params: Parameters, or parameter groups, as for any torch optimizer.
+        lr: The learning rate.
+        betas: The weight of the moment in the update's direction, and the moment's own decay rate.
+        weight_decay: Each step multiplies a weight by `1 - weight_decay * lr / initial_lr`.
+        outlier_threshold: A norm is an outlier above this many times its mean of 500 to 999 steps ago.
+        maximize: Ascend instead of descend.
+        state_dtype: The dtype of the moments: `"float32"`, `"bfloat16"`, `"int8"`, or None for the parameter's.
+        rounding: How a result is stored as bfloat16: `"stochastic"` or `"nearest"`.
+        backend: `"fused"` for the kernel, `"reference"` for plain torch, or `"auto"` for the kernel where it can run.
+
+    Raises:
+        ValueError: An argument is out of range, here or in a group.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.optim import DecoupledClipLion
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = DecoupledClipLion([weight], lr=0.1, outlier_threshold=3)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> round(weight[0].item(), 4)
+        0.9
+    """
 
     _tracker = "grad_tracker"
 

@@ -73,11 +73,63 @@ class _PlainLion(BaseLion):
 
 
 class DecoupledLionW(_PlainLion):
-    """Lion whose weight decay follows the schedule but not the size of the learning rate."""
+    """Lion whose weight decay follows the schedule but not the size of the learning rate.
+
+    In a config it is `decoupled_lionw`.
+
+    Args:
+        params: Parameters, or parameter groups, as for any torch optimizer.
+        lr: The learning rate.
+        betas: The weight of the moment in the update's direction, and the moment's own decay rate.
+        weight_decay: Each step multiplies a weight by `1 - weight_decay * lr / initial_lr`.
+        maximize: Ascend instead of descend.
+        state_dtype: The dtype of the moments: `"float32"`, `"bfloat16"`, `"int8"`, or None for the parameter's.
+        rounding: How a result is stored as bfloat16: `"stochastic"` or `"nearest"`.
+        backend: `"fused"` for the kernel, `"reference"` for plain torch, or `"auto"` for the kernel where it can run.
+
+    Raises:
+        ValueError: An argument is out of range, here or in a group.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.optim import DecoupledLionW
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = DecoupledLionW([weight], lr=0.1, weight_decay=0.01)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> round(weight[0].item(), 4)
+        0.89
+    """
 
 
 class Lion(_PlainLion):
-    """Lion as published: weight decay is multiplied by the learning rate."""
+    """Lion as published: weight decay is multiplied by the learning rate.
+
+    In a config it is `lion`.
+
+    Args:
+        params: Parameters, or parameter groups, as for any torch optimizer.
+        lr: The learning rate.
+        betas: The weight of the moment in the update's direction, and the moment's own decay rate.
+        weight_decay: Each step multiplies a weight by `1 - weight_decay * lr`.
+        maximize: Ascend instead of descend.
+        state_dtype: The dtype of the moments: `"float32"`, `"bfloat16"`, `"int8"`, or None for the parameter's.
+        rounding: How a result is stored as bfloat16: `"stochastic"` or `"nearest"`.
+        backend: `"fused"` for the kernel, `"reference"` for plain torch, or `"auto"` for the kernel where it can run.
+
+    Raises:
+        ValueError: An argument is out of range, here or in a group.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.optim import Lion
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = Lion([weight], lr=0.1, weight_decay=0.01)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> round(weight[0].item(), 4)
+        0.899
+    """
 
     decay = "scaled"
 

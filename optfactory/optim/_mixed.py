@@ -26,12 +26,25 @@ _MEMBERS_KEY = "members"
 class MixedOptimizer(PicklesByPublicName, GroupFinder, ReducesMetrics, Optimizer):
     """Steps each group with the algorithm that its `optimizer` key names.
 
-    Only this object keeps `param_groups` and `state`. A member optimizer borrows its part for one call, so
-    nothing goes stale when a trainer clears the groups or `load_state_dict` replaces them.
+    `build_optimizer` returns one when a config's rules name several algorithms. Only this object keeps
+    `param_groups` and `state`. A member optimizer borrows its part for one call, so nothing goes stale when a
+    trainer clears the groups or `load_state_dict` replaces them.
+
+    Args:
+        groups: The parameter groups, each with the key `optimizer`.
+        members: An optimizer for each value of that key.
+        lr: The config's top-level learning rate, from which some schedulers compute their minimum.
+
+    Example:
+        >>> from torch import nn
+        >>> from optfactory import build_optimizer
+        >>> config = {"name": "adamw", "param_groups": [{"role": "bias", "optimizer": "sgd"}]}
+        >>> optimizer = build_optimizer(nn.Linear(4, 2), config)
+        >>> type(optimizer).__name__, [group["optimizer"] for group in optimizer.param_groups]
+        ('MixedOptimizer', ['adamw', 'sgd'])
     """
 
     def __init__(self, groups: list[Group], members: Mapping[str, Optimizer], lr: float) -> None:
-        """`lr` is the config's top-level learning rate, from which some schedulers compute their minimum."""
         self._members = dict(members)
         # OneCycleLR and CyclicLR cycle one key in every group, and choose it from the defaults.
         # Every algorithm can take "momentum", since `step` passes it on as the first beta.

@@ -80,12 +80,42 @@ class _Weight(NamedTuple):
 class DecoupledMuon(ElementwiseOptimizer):
     """Muon for matrices, fused experts and convolutions, whose weight decay follows only the schedule.
 
-    The arguments up to `adjust_lr_fn` are those of `torch.optim.Muon`. `split` cuts each weight along its
-    outputs into separate matrices: a number of equal parts, or a list of sizes. They are consecutive, unless
-    `build_optimizer` finds that they alternate in the model, head by head. `layout` is the order of a weight's
-    dimensions, which `build_optimizer` reads from the model; otherwise you must give it for a 3-D weight.
-    `replicas` says which ranks hold the same weights and gradients, and so can share the work: those that DDP
-    or a device mesh names (`auto`), `all`, or `none`.
+    In a config it is `decoupled_muon`. The arguments up to `adjust_lr_fn` are those of `torch.optim.Muon`.
+
+    Args:
+        params: Parameters, or parameter groups, as for any torch optimizer.
+        lr: The learning rate.
+        weight_decay: Each step multiplies a weight by `1 - weight_decay * lr / initial_lr`.
+        momentum: The decay rate of the momentum buffer.
+        nesterov: Use Nesterov momentum.
+        ns_coefficients: The three coefficients of the Newton-Schulz iteration.
+        eps: Keeps the division by a matrix's norm finite.
+        ns_steps: The number of Newton-Schulz iterations.
+        adjust_lr_fn: How a matrix's shape scales its learning rate. With `"match_rms_adamw"`, Muon can share
+            AdamW's rate. `"original"` and None give torch's default.
+        split: Cut each weight along its outputs into separate matrices: a number of equal parts, or a list of
+            sizes. The parts are consecutive, unless `build_optimizer` finds that they alternate by head.
+        layout: The order of a weight's dimensions: `"out_in"`, `"in_out"`, `"experts_out_in"` or
+            `"experts_in_out"`. `build_optimizer` reads it from the model. Otherwise a 3-D weight needs it.
+        replicas: Which ranks hold the same weights and gradients, and so share the work: `"auto"` for those
+            that DDP or a device mesh names, `"all"` or `"none"`.
+        maximize: Ascend instead of descend.
+        state_dtype: The dtype of the moments: `"float32"`, `"bfloat16"`, `"int8"`, or None for the parameter's.
+        rounding: How a result is stored as bfloat16: `"stochastic"` or `"nearest"`.
+        backend: `"fused"` for the kernel, `"reference"` for plain torch, or `"auto"` for the kernel where it can run.
+
+    Raises:
+        ValueError: An argument is out of range, here or in a group.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.optim import DecoupledMuon
+        >>> weight = torch.nn.Parameter(torch.ones(12, 4))
+        >>> optimizer = DecoupledMuon([weight], lr=0.1, split=3)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> bool((weight < 1).all())
+        True
     """
 
     _allowed: ClassVar[Mapping[str, Allowed]] = {

@@ -14,7 +14,23 @@ from optfactory.optim._options import Allowed, Group
 
 
 class NoOp(BaseOptimizer):
-    """Changes no weight and keeps no state, for a trainer that must have an optimizer."""
+    """Changes no weight and keeps no state, for a trainer that must have an optimizer.
+
+    In a config it is `no_op`.
+
+    Args:
+        params: Parameters, or parameter groups, as for any torch optimizer.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.optim import NoOp
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = NoOp([weight])
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> round(weight[0].item(), 4)
+        1.0
+    """
 
     decay = None
     _is_elementwise = True

@@ -31,7 +31,35 @@ NESTEROV = Formula(nesterov, HEAVY_BALL.moments, coefficients=5)
 
 
 class DecoupledSGDW(ElementwiseOptimizer):
-    """SGD whose weight decay follows the schedule but not the size of the learning rate."""
+    """SGD whose weight decay follows the schedule but not the size of the learning rate.
+
+    In a config it is `decoupled_sgdw`. It takes sparse gradients, and makes them dense.
+
+    Args:
+        params: Parameters, or parameter groups, as for any torch optimizer.
+        lr: The learning rate.
+        momentum: The factor by which the momentum buffer is multiplied in each step.
+        dampening: The gradient is multiplied by `1 - dampening` before it is added to the buffer.
+        weight_decay: Each step multiplies a weight by `1 - weight_decay * lr / initial_lr`.
+        nesterov: Use Nesterov momentum.
+        maximize: Ascend instead of descend.
+        state_dtype: The dtype of the moments: `"float32"`, `"bfloat16"`, `"int8"`, or None for the parameter's.
+        rounding: How a result is stored as bfloat16: `"stochastic"` or `"nearest"`.
+        backend: `"fused"` for the kernel, `"reference"` for plain torch, or `"auto"` for the kernel where it can run.
+
+    Raises:
+        ValueError: An argument is out of range, here or in a group.
+
+    Example:
+        >>> import torch
+        >>> from optfactory.optim import DecoupledSGDW
+        >>> weight = torch.nn.Parameter(torch.ones(2))
+        >>> optimizer = DecoupledSGDW([weight], lr=0.1, weight_decay=0.01)
+        >>> weight.sum().backward()
+        >>> optimizer.step()
+        >>> round(weight[0].item(), 4)
+        0.89
+    """
 
     _allowed: ClassVar[Mapping[str, Allowed]] = {
         **COMMON,

@@ -119,7 +119,10 @@ def truncated():
             lambda: build_optimizer(nn.Sequential(nn.Linear(1, 1)), PLAIN).state_dict(),
             "none of its parameters",
         ),
-        (lambda: torch.optim.AdamW(new_model().parameters()).state_dict(), "has no parameter names"),
+        (
+            lambda: torch.optim.AdamW(new_model().parameters()).state_dict(),
+            r"no parameter names.\s+Pass like=",
+        ),
         (lambda: "optimizer.pt", "found a str"),
     ],
 )
