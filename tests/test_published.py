@@ -349,7 +349,7 @@ def assert_as_published(file, model, steps, groups, history):
 
 def test_every_block_is_tested_and_documented():
     files = {path.stem for path in PUBLISHED.iterdir()}
-    page = (PUBLISHED.parents[1] / "docs" / "published.md").read_text()
+    page = (PUBLISHED.parents[1] / "docs" / "reference" / "recipes.md").read_text()
     assert files == RECIPES.keys()
     assert [file for file in files if f"published/{file}.yaml" not in page] == []
 

@@ -1,4 +1,4 @@
-# The usual start: AdamW, with no decay on norms, biases, position tables and their kin.
+# The usual start: AdamW, with no decay on norms, biases, other vectors and position tables.
 # Roles are read from the model's structure, so this block is right for any architecture.
 optimizer:
   name: adamw

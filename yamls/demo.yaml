@@ -2,7 +2,7 @@
 optimizer:
   name: decoupled_adamw
   lr: 5e-4
-  weight_decay: 1e-5            # decoupled: the share of a weight lost in a step, whatever lr is
+  weight_decay: 1e-5            # decoupled: not multiplied by lr
   total_steps: 200              # the demo passes its own
   schedule: {name: cosine, warmup: 10%, floor: 0.1}
   clip_grad_norm: 1.0

@@ -2,7 +2,7 @@
 optimizer:
   name: decoupled_adamw         # embeddings, the head and routers
   lr: 3e-4
-  weight_decay: 3e-5            # a share of the weight in each step: torch's 0.1 times lr
+  weight_decay: 3e-5            # decoupled: torch's 0.1, already multiplied by lr
   param_groups:
   - name: hidden
     role: matrix                # never an embedding, the head or a norm

@@ -1,4 +1,4 @@
-# distilgpt2: the same as one_attention_layer.yaml, by laying kinds of block over the stack.
+# distilgpt2: the same as one_attention_layer.yaml, with a pattern of scales over the layers.
 # A scale takes the decay down with the rate, so the held blocks do not shrink.
 optimizer:
   name: decoupled_adamw

@@ -1,5 +1,5 @@
 # Fit a new head on a frozen model first, so that its early gradients do not disturb the pretrained weights.
-# Then let the blocks join from the top, each with a short warm-up of its own.
+# Then unfreeze the layers from the top, each with a short warm-up of its own.
 optimizer:
   name: adamw
   lr: 5e-5
