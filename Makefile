@@ -8,7 +8,7 @@ ON_ALL_CORES = --numprocesses auto --maxprocesses 8 --dist loadfile
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test test-sweeps test-composer test-triton test-foundry test-deepspeed test-oldest test-newest
-.PHONY: lint test-install benchmark benchmark-muon gpu-check
+.PHONY: lint docs test-install benchmark benchmark-muon gpu-check
 
 demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
 	.venv-demo/bin/python -m examples.demo $(if $(MODEL),--model $(MODEL)) $(if $(CONFIG),--config $(CONFIG))
@@ -48,6 +48,9 @@ lint: .venv/ready
 	.venv/bin/ruff check
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
+
+docs: .venv-docs/ready
+	.venv-docs/bin/sphinx-build --fail-on-warning --fresh-env --quiet --conf-dir docs --doctree-dir build/doctrees . build/docs
 
 test-install: .venv/ready
 	bash .ci/install .venv/bin/python
@@ -108,6 +111,11 @@ TORCH = torch==2.13.0
 .venv-newest/ready: setup.py requirements/common.txt
 	$(VENV)
 	$(INSTALL) -r requirements/common.txt timm torchao megatron-core mmengine-lite optuna "sentence-transformers[train]" -e .
+	touch $@
+
+.venv-docs/ready: setup.py requirements/docs.txt
+	$(VENV) $(TORCH)
+	$(INSTALL) -r requirements/docs.txt -e .
 	touch $@
 
 .venv-demo/ready: setup.py
