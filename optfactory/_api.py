@@ -145,7 +145,7 @@ def plan_optimizer(
         model: As for `build_optimizer`, and so are all the other arguments. It may be on the meta device.
 
     Returns:
-        The `Plan`. Warnings are not issued: they are in `Plan.warnings`.
+        The `Plan`. Warnings are collected in `Plan.warnings`, and not issued.
 
     Raises:
         ConfigError: The config is invalid or does not fit the model.
