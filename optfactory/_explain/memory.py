@@ -1,16 +1,17 @@
-"""The bytes that weights, gradients, the optimizer's state and its temporaries take in each stage, in all or on one rank."""
+"""The bytes of weights, gradients, the optimizer's state and temporaries in each stage, in all or on one rank."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
 
 from optfactory._algorithms.traits import Traits, traits_of
 from optfactory._plan.decisions import Decisions, GroupDecision
+from optfactory._timeline.timeline import RowRun
 from optfactory.optim._elementwise import ElementwiseOptimizer
 from optfactory.optim._parts import elements_to_gather, waits_for_the_end
 
@@ -48,7 +49,15 @@ class Memory:
                 self._steps_in_backward
             ):  # Autograd makes each part of a tied weight's gradient, and then their sum.
                 gradients = max(gradients, 3 * self._bytes(filter(self._is_tied, updated)))
-            found.append(StageMemory(stage.spec.name, weights, gradients, state, self._temporaries(updated)))
+            found.append(
+                StageMemory(
+                    stage.spec.name,
+                    weights,
+                    gradients,
+                    state,
+                    self._temporaries(updated, self._decisions.timeline.rows.get(stage.spec.name, {})),
+                )
+            )
         return found
 
     @property
@@ -74,7 +83,7 @@ class Memory:
             elements += math.prod(infos[at].shape)
         return at_the_end | max(updates, key=self._bytes)
 
-    def _temporaries(self, updated: Set[int]) -> int:
+    def _temporaries(self, updated: Set[int], rows: Mapping[str, Sequence[RowRun]]) -> int:
         """Groups are stepped one after another. Copies of weights are held throughout."""
         of_steps, decisions = [0], self._decisions
         copies = self._bytes(updated) if "monitor_every" in decisions.spec.controls else 0
@@ -83,7 +92,7 @@ class Memory:
             for at in filter(updated.__contains__, group.members):
                 shapes[self._kinds[at][1]].append(self._kinds[at][0])
                 # Only our own classes can leave rows out. For others, those rows are copied and put back.
-                runs = decisions.timeline.rows.get(decisions.inventory.params[at].name)
+                runs = rows.get(decisions.inventory.params[at].name)
                 if runs and not issubclass(traits.cls, ElementwiseOptimizer):
                     held = sum(stop - start for start, stop, scale in runs if scale != 1)
                     copies += self._bytes([at]) * held // runs[-1][1]

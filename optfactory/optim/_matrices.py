@@ -77,3 +77,4 @@ def orthogonalize_each(weights: Iterable[tuple[Tensor, Treatment]]) -> None:
             results = orthogonalize(stack, treatment.iteration, scale).reshape(-1, *shape)
             for part, result in zip(chosen, results.unbind(), strict=True):
                 part.copy_(result)
+            del stack, results, result  # Before the next batch makes its own.

@@ -269,7 +269,9 @@ def test_a_pickled_run_goes_on_in_backward():
 )
 def test_what_needs_all_the_gradients_is_refused_at_the_build(keys):
     model = wide()
-    with pytest.raises(ConfigError, match=f"{keys.get('name', next(iter(keys)))}: .* step_in_backward frees"):
+    with pytest.raises(
+        ConfigError, match=f"{keys.get('name', next(iter(keys))).split('.')[-1]}: .* step_in_backward frees"
+    ):
         build_optimizer(model, SGD | keys | EARLY)
     assert not any(param._post_accumulate_grad_hooks for param in model.parameters())
 

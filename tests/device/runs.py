@@ -2,9 +2,13 @@
 
 import torch
 
+from optfactory.optim import _matrices
 from tests.device.backend import counted
 from tests.models import Decoder
 from tests.runs import batch, loss_of, whole_weights
+
+# Muon multiplies in bfloat16 on a device, and on some CPUs in float32. These runs are compared.
+_matrices.product_dtype = lambda device: torch.bfloat16
 
 STEPS = 7
 # A large eps keeps Adam from turning a last-place difference in a tiny gradient into a whole step.

@@ -17,7 +17,7 @@ INT8, IN_BACKWARD, MONITOR = {"state_dtype": "int8"}, {"step_in_backward": True}
     [(torch.float32, {}), (torch.float32, INT8), (torch.bfloat16, INT8), (torch.float64, {})],
     ids=str,
 )
-@pytest.mark.parametrize("shapes", [[(4096, 1030)], [(500, 129)] * 40], ids=["large", "joined"])
+@pytest.mark.parametrize("shapes", [[(4096, 1030)], [(500, 255)] * 40], ids=["large", "joined"])
 def test_without_triton_temporaries_stay_under_256_mb(shapes, dtype, keys):
     backend.use_triton(False)
     model = nn.ParameterList(torch.ones(shape, dtype=dtype, device=GPU) for shape in shapes)
@@ -34,19 +34,19 @@ def llama(layers=8, is_tied=False):
 
 
 def peak_of_a_run(model, cfg):
-    """With two tokens, so that activations hardly count. The first step also tests the kernel, and is left out."""
+    """While the optimizer works in the second step. With two tokens, activations hardly count."""
+    tokens = torch.ones(1, 2, dtype=torch.long, device=GPU)
     with backend.counted() as held:
         optimizer = build_optimizer(model.to(GPU), cfg)
-        tokens = torch.ones(1, 2, dtype=torch.long, device=GPU)
-
-        def step():
+        model(tokens).logits.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if "step_in_backward" not in cfg:
             model(tokens).logits.sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        step()
     with backend.counted() as counts:
-        step()
+        if "step_in_backward" in cfg:
+            model(tokens).logits.sum().backward()
+        optimizer.step()
     return held["bytes kept"] + counts["bytes"]
 
 

@@ -21,27 +21,27 @@ class SharedAndExpert(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.shared, self.expert = (nn.Parameter(torch.zeros(8, 8)) for _ in range(2))
+        self.shared, self.expert = (nn.ParameterList([torch.zeros(8, 8)]) for _ in range(2))
 
     def forward(self, load):
-        return self.shared.sum() + load * self.expert.sum()
+        return self.shared[0].sum() + load * self.expert[0].sum()
 
 
 def move_of_the_shared_weight(wrapper, device="cpu", loads=LOADS):
     wrapped = model = SharedAndExpert().to(device)
     if wrapper == "fsdp2":
         fully_shard(
-            model, mesh=init_device_mesh(torch.device(device).type, (2,)), ignored_params={model.expert}
+            model, mesh=init_device_mesh(torch.device(device).type, (2,)), ignored_params={model.expert[0]}
         )
     optimizer = build_optimizer(model, {"name": "sgd", "lr": 1, "clip_grad_norm": 1})
     if wrapper == "ddp":
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["expert"])
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["expert.0"])
         wrapped = DistributedDataParallel(model)
     for _ in range(STEPS):
         wrapped(loads[dist.get_rank()]).backward()
         if wrapper is None:
-            dist.all_reduce(model.shared.grad.div_(2))
+            dist.all_reduce(model.shared[0].grad.div_(2))
         optimizer.step()
         optimizer.zero_grad()
-    shared = model.shared.to_local() if wrapper == "fsdp2" else model.shared
+    shared = model.shared[0].to_local() if wrapper == "fsdp2" else model.shared[0]
     return -shared[0, 0].item()

@@ -21,7 +21,7 @@ def every_case():
         assert move_of_the_shared_weight(wrapper, loads=(3, 3)) == pytest.approx(
             STEPS / math.sqrt(640), rel=1e-4
         )
-    with pytest.warns(ConfigWarning, match="copies of shared will drift apart. They differ in expert. "):
+    with pytest.warns(ConfigWarning, match="copies of shared.0 will drift apart. They differ in expert.0. "):
         move_of_the_shared_weight(None)
 
     # Separate runs in one process group, of which one is shorter, neither warn nor wait for each other.

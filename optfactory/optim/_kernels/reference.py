@@ -76,9 +76,9 @@ def _slice_size(key: KernelKey) -> int:
 
 
 def _turns(jobs: list[Job], params: Sequence[Operands]) -> Iterator[list[int]]:
-    """The indices of the parameters that are stepped together. With its copies, a pack is half as large as a slice."""
+    """The indices of the parameters that are stepped together. A pack needs room for its copies too."""
     key, can_join = jobs[0][0].key, _can_join(jobs)
-    room = _slice_size(key) // 2 // BLOCK
+    room = min(_slice_size(key), slice_size(key.device)) // BLOCK
     largest = min(room, _MOST_BLOCKS_TO_JOIN_ON_A_CPU) if key.device.type == "cpu" else room
     members: list[int] = []
     used = 0
