@@ -1,5 +1,7 @@
 """The memory that a step takes on the device, against its bound and against the plan's table."""
 
+import gc
+
 import pytest
 import torch
 import transformers
@@ -36,6 +38,7 @@ def llama(layers=8, is_tied=False):
 def peak_of_a_run(model, cfg):
     """While the optimizer works in the second step. With two tokens, activations hardly count."""
     tokens = torch.ones(1, 2, dtype=torch.long, device=GPU)
+    gc.collect()
     with backend.counted() as held:
         optimizer = build_optimizer(model.to(GPU), cfg)
         model(tokens).logits.sum().backward()

@@ -39,6 +39,10 @@ class Whole(nn.Module):
         return iter(self.whole.items())
 
 
+def state_of(model, optimizer):
+    return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, optimizer), strict=True))
+
+
 def every_feature(wrapper, folder):
     device, own_rows = backend.device_of_rank(), slice(dist.get_rank(), None, 2)
     backend.use_triton()
@@ -61,10 +65,9 @@ def every_feature(wrapper, folder):
         counts = train(model, optimizer, range(3), device, own_rows)
         if wrapper == "fsdp2" and not syncs:
             assert counts[1]["sync"] == 0, feature
-        dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=folder / feature)
-        saved = dict(enumerate(get_state_dict(resumed, resumed_optimizer)))
-        dcp.load(saved, checkpoint_id=folder / feature)
-        set_state_dict(resumed, resumed_optimizer, model_state_dict=saved[0], optim_state_dict=saved[1])
+        dcp.save(state_of(model, optimizer), checkpoint_id=folder / feature)
+        dcp.load(saved := state_of(resumed, resumed_optimizer), checkpoint_id=folder / feature)
+        set_state_dict(resumed, resumed_optimizer, **saved)
         for each, its_optimizer in ((model, optimizer), (resumed, resumed_optimizer)):
             train(each, its_optimizer, range(3, STEPS), device, own_rows)
         assert_close(Whole(model, device), alone)

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from examples.staged_task import BATCH, CUT, STEPS, rows
 from optfactory import ConfigError, ConfigWarning
 from tests.integrations.trainers import (
+    IN_BACKWARD,
     IN_SAMPLES,
     RECIPE,
     WHOLE_RECIPE,
@@ -107,3 +108,14 @@ def test_what_cannot_work_is_refused_before_a_step(tmp_path):
 
 def test_curves_in_samples_equal_the_plain_loop(tmp_path):
     assert_close(fit(trainer_for(IN_SAMPLES, tmp_path)), plain_recipe(IN_SAMPLES)[0])
+
+
+def test_step_in_backward_equals_the_plain_loop_unless_microbatches_or_clipping_rule_it_out(tmp_path):
+    from composer.algorithms import GradientClipping
+
+    expected, _ = plain_recipe(IN_BACKWARD | {"step_in_backward": False})
+    assert_close(fit(trainer_for(IN_BACKWARD, tmp_path / "whole")), expected)
+    with pytest.raises(ConfigError, match="step_in_backward: Composer has device_train_microbatch_size=2"):
+        fit(trainer_for(IN_BACKWARD, tmp_path / "parts", device_train_microbatch_size=2))
+    with pytest.raises(ConfigError, match="step_in_backward: Composer has the gradient_clipping"):
+        trainer_for(IN_BACKWARD, tmp_path / "clipped", [GradientClipping("norm", 1.0)])

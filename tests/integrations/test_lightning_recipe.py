@@ -17,6 +17,7 @@ from examples.train_lightning import Model, new_trainer
 from optfactory import ConfigError, ConfigWarning, build_optimizer
 from optfactory.integrations.lightning import configure_optimizer
 from tests.integrations.trainers import (
+    IN_BACKWARD,
     IN_SAMPLES,
     RECIPE,
     WHOLE_RECIPE,
@@ -216,3 +217,22 @@ def test_clipping_that_would_hide_spikes_is_refused(tmp_path):
     model.cfg = IN_SAMPLES | {"clip_grad_norm": None}
     with pytest.raises(ConfigError, match=r"skip_spikes: .*would hide every spike"):
         new_trainer(tmp_path, gradient_clip_val=0.5).fit(model)
+
+
+class InBackward(Model):
+    def configure_optimizers(self):
+        return configure_optimizer(self, IN_BACKWARD)
+
+    def on_after_backward(self):
+        assert all(param.grad is None for param in self.parameters())
+
+
+def test_step_in_backward_equals_the_plain_loop(tmp_path):
+    new_trainer(tmp_path).fit(model := InBackward())
+    assert_close(weights_of(model), plain_recipe(IN_BACKWARD | {"step_in_backward": False})[0])
+
+
+@pytest.mark.parametrize("option", ["accumulate_grad_batches", "gradient_clip_val"])
+def test_step_in_backward_is_refused_beside_clipping_and_accumulation(option, tmp_path):
+    with pytest.raises(ConfigError, match=f"step_in_backward: the Trainer has {option}=2"):
+        new_trainer(tmp_path, **{option: 2}).fit(InBackward())

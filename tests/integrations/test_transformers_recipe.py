@@ -11,6 +11,7 @@ from examples.train_transformers import Model
 from optfactory import ConfigError, ConfigWarning
 from optfactory.integrations.transformers import configure_optimizer
 from tests.integrations.trainers import (
+    IN_BACKWARD,
     IN_SAMPLES,
     RECIPE,
     WHOLE_RECIPE,
@@ -122,3 +123,23 @@ def test_a_resume_with_twice_the_batch_says_where_the_run_now_is(tmp_path):
     resumed = trainer_for(RECIPE, tmp_path, gradient_accumulation_steps=2)
     with pytest.warns(ConfigWarning, match=f"with steps_per_epoch {STEPS}. That is now {STEPS // 2}"):
         resumed.train(str(tmp_path / f"checkpoint-{CUT}"))
+
+
+def test_step_in_backward_equals_the_plain_loop_and_resumes(tmp_path):
+    trainer, resumed = (trainer_for(IN_BACKWARD, tmp_path, max_grad_norm=0) for _ in range(2))
+    trainer.train()
+    assert_close(weights_of(trainer.model), plain_recipe(IN_BACKWARD | {"step_in_backward": False})[0])
+    resumed.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{CUT}"))
+    torch.testing.assert_close(weights_of(resumed.model), weights_of(trainer.model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "Set max_grad_norm=0"),
+        ({"max_grad_norm": 0, "gradient_accumulation_steps": 2}, "accumulation_steps=2"),
+    ],
+)
+def test_step_in_backward_is_refused_beside_clipping_and_accumulation(options, words, tmp_path):
+    with pytest.raises(ConfigError, match=f"(?s)step_in_backward: .*{words}"):
+        trainer_for(IN_BACKWARD, tmp_path, **options).train()

@@ -117,3 +117,9 @@ def accelerate_with_fsdp(plugin):
 def in_order(trainer, *args):
     """For transformers' `_get_train_sampler`. Version 4 has no argument that turns shuffling off."""
     return SequentialSampler(trainer.train_dataset)
+
+
+IN_BACKWARD = {
+    key: value for key, value in WHOLE_RECIPE.items() if key not in ("clip_grad_norm", "on_nonfinite")
+}
+IN_BACKWARD["step_in_backward"] = True

@@ -93,7 +93,7 @@ struct FakeHooks : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
-  bool isPinnedPtr(const void*) const override { return false; }
+  bool isPinnedPtr(const void*) const override { return true; }  // All host memory counts as pinned.
   Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
   Device getDeviceFromPtr(void*) const override { return Device(FAKE, current_index); }
   void resizePrivateUse1Bytes(const Storage& storage, size_t size) const override { resize_storage(storage, size); }
