@@ -63,6 +63,7 @@ test-install: .venv/ready
 benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python -m benchmarks.planning
 	PATH="$(CURDIR)/.venv-benchmark/bin:$$PATH" .venv-benchmark/bin/python -m benchmarks.step $(ARGS)
+	.venv-benchmark/bin/python -m benchmarks.backward
 
 # A rented machine has its own CUDA build of torch, so this target alone makes no environment.
 gpu-check:

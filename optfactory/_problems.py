@@ -140,7 +140,14 @@ def nearest(word: str, candidates: Iterable[str]) -> list[str]:
         return matcher.quick_ratio()
 
     short_list = heapq.nlargest(_MOST_COMPARED, by_lower, key=shared_letters)
-    return [by_lower[match] for match in difflib.get_close_matches(word, short_list)]
+    matches = difflib.get_close_matches(word, short_list, _MOST_COMPARED)
+
+    def closeness(candidate: str) -> tuple[float, bool]:
+        """Of two that are equally close, one that starts like the word is the likelier."""
+        matcher.set_seq1(candidate)
+        return matcher.ratio(), candidate[:2] == word[:2]
+
+    return [by_lower[match] for match in heapq.nlargest(3, matches, key=closeness)]
 
 
 def did_you_mean(names: Iterable[str]) -> str:

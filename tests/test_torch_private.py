@@ -118,6 +118,39 @@ def test_norms_and_products_of_many_tensors_at_once():
     assert tensors[0].tolist() == [150] * 4
 
 
+def test_copies_and_differences_of_many_tensors_at_once():
+    targets, sources = [torch.zeros(2), torch.zeros(3)], [torch.ones(2), torch.ones(3)]
+    private.copy_each(targets, sources)
+    private.subtract_each(targets, [3 * source for source in sources])
+    assert torch.cat(targets).tolist() == [-2] * 5
+
+
+def test_the_watch_sees_the_peak_of_new_memory_and_not_views_or_old_tensors():
+    old = torch.ones(1000)
+    with private.AllocationWatch() as watch:
+        old.add_(1).view(10, 100).add(1).add(1).add(1)
+    assert watch.peak == 8000
+
+
+def test_a_callback_follows_the_backward_pass_that_asked_for_it():
+    weights, events = [torch.ones((), requires_grad=True) for _ in range(2)], []
+    for weight in weights:
+        weight.register_post_accumulate_grad_hook(lambda _: events.append(private.backward_id()))
+    weights[1].register_hook(lambda _: private.call_after_backward(lambda: events.append("end")))
+    for _ in range(2):
+        (weights[0] * weights[1]).backward()
+    first, second = events[0], events[3]
+    assert events == [first, first, "end", second, second, "end"]
+    assert first != second
+
+
+def test_a_scaler_shows_whether_it_has_been_used():
+    scaler = torch.amp.GradScaler("cpu")
+    assert not private.has_scaled_a_loss(scaler)
+    scaler.scale(torch.ones(()))
+    assert private.has_scaled_a_loss(scaler)
+
+
 def test_a_scheduler_looks_for_its_mark_between_reading_and_setting_the_rates():
     source = inspect.getsource(torch.optim.lr_scheduler.LRScheduler.__init__)
     assert (

@@ -306,6 +306,10 @@ class _TorchTraits(Traits):
 
     writes_into_groups = False
 
+    @cached_property
+    def steps_in_parts(self) -> bool:
+        return self.cls is not torch.optim.LBFGS
+
     def _trial_as_on_a_gpu(self) -> Trial:
         """There they choose foreach unless told otherwise. Adafactor, which is meant to save memory, does not."""
         options = {**self.defaults, **self._trial.options}

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -54,14 +56,16 @@ class StepInBackward(Control):
         )
         trainable = [param for param in params if param.requires_grad]
         self._optimizer, self._update = weakref.ref(optimizer), update
-        self._tied = {id(param) for param in trainable if uses[id(param)] > 1}
+        # By a parameter's `id`: its elements, or 0 if it waits for the end of the backward pass.
+        self._sizes = {
+            id(p): 0 if waits_for_the_end(p.shape, uses[id(p)] > 1) else p.numel() for p in trainable
+        }
         self._enough = elements_to_gather(sum(param.numel() for param in trainable))
-        self._matrices = sum(param.ndim > 1 for param in trainable)
-        # A hook is not seen by the garbage collector, so a strong reference in it would keep the model alive.
-        on_gradient = weakref.WeakMethod(self._on_gradient)
+        self._expected = sum(self._sizes.values())
+        # The garbage collector does not see hooks, so a strong reference in one would keep the model alive.
+        hook = functools.partial(_on_gradient, weakref.ref(self))
         for param in trainable:
-            hook = param.register_post_accumulate_grad_hook(lambda p: (method := on_gradient()) and method(p))
-            self._handles.append(_hooks.setdefault(param, hook))
+            self._handles.append(_hooks.setdefault(param, param.register_post_accumulate_grad_hook(hook)))
         self._start_step()
 
     def finish(self, step: Step) -> None:
@@ -70,21 +74,20 @@ class StepInBackward(Control):
     def _start_step(self) -> None:
         self._until_enough: dict[int, Tensor] = {}
         self._until_end: dict[int, Tensor] = {}
-        self._elements = self._matrices_seen = 0
+        self._waiting_elements = self._elements_seen = 0
         self._backward = -1
 
-    @never_compiled
-    def _on_gradient(self, param: Tensor) -> None:
+    def take(self, param: Tensor) -> None:
+        """Its gradient is complete."""
         if (backward := backward_id()) != self._backward:
             self._backward = backward
             call_after_backward(self._on_end)
-        self._matrices_seen += param.ndim > 1
-        if waits_for_the_end(param.shape, id(param) in self._tied):
-            self._until_end[id(param)] = param
-            return
-        self._until_enough[id(param)] = param
-        self._elements += param.numel()
-        if self._elements >= self._enough and self._matrices_seen != self._matrices:
+        size = self._sizes[id(param)]
+        (self._until_enough if size else self._until_end)[id(param)] = param
+        self._waiting_elements += size
+        self._elements_seen += size
+        # The last ones go with those that wait for the end, which is near.
+        if size and self._waiting_elements >= self._enough and self._elements_seen != self._expected:
             self._update_waiting()
 
     @never_compiled
@@ -95,13 +98,24 @@ class StepInBackward(Control):
 
     def _update_waiting(self) -> None:
         params = [param for param in self._until_enough.values() if param.grad is not None]
-        self._until_enough, self._elements = {}, 0
+        self._until_enough, self._waiting_elements = {}, 0
         if params and (optimizer := self._optimizer()) is not None:
             try:
                 self._update(optimizer, params)
             finally:
                 for param in params:
                     param.grad = None
+
+
+def _on_gradient(reference: weakref.ref[StepInBackward], param: Tensor) -> None:
+    """`never_compiled` costs more than all the rest of this, so it is used only where the compiler is at work."""
+    if is_dynamo_compiling():
+        _on_gradient_uncompiled(reference, param)
+    elif control := reference():
+        control.take(param)
+
+
+_on_gradient_uncompiled = never_compiled(_on_gradient)
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

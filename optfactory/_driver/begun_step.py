@@ -23,7 +23,7 @@ class BegunStep:
 
     def only(self, optimizer: Optimizer, params: Sequence[Tensor]) -> AbstractContextManager[None]:
         """A block in which the groups hold just these parameters. Raises if one has moved in this step already."""
-        if moved := {param for param in params if not self._parts.is_waiting(param)}:
+        if moved := set(self._parts.not_waiting(params)):
             names = [name for name, param, _ in entries(optimizer) if param in moved]
             raise RuntimeError(
                 f"step_in_backward: {some(names)} got a second gradient before step(), and would move twice. "

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from optfactory._audits.audit import View
@@ -116,7 +115,7 @@ class Driver:
     def _step_what_is_left(self, optimizer: Optimizer, closure: Callable[[], Any] | None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self.update(optimizer, [p for p in _params(optimizer) if not is_lazy(p) and p.grad is not None])
+        self.update(optimizer, [param for param in _params(optimizer) if param.grad is not None])
         assert self._begun
         findings = self._begun.finish(optimizer)
         self._finish(self._new_step(optimizer))

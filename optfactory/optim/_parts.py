@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import NoneType
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,6 +16,7 @@ from optfactory.optim._groups import is_named
 from optfactory.optim._options import Group
 
 _MEMBERS = ("params", "param_names")
+_CONSTANTS = frozenset({bool, float, int, str, tuple, NoneType})
 
 
 def elements_to_gather(trainable_elements: int) -> int:
@@ -42,15 +44,15 @@ class StepInParts:
         }
         self._changes: dict[int, Group] = {}
 
-    def is_waiting(self, param: Tensor) -> bool:
-        """Whether it is in a group, and no call has had it yet."""
-        return id(param) in self._waiting
+    def not_waiting(self, params: Sequence[Tensor]) -> list[Tensor]:
+        """Those that an earlier call has had, or that are in no group."""
+        return [param for param in params if id(param) not in self._waiting]
 
     @contextmanager
     def only(self, optimizer: Optimizer, params: Sequence[Tensor]) -> Iterator[None]:
         """In this block the optimizer's groups hold just these parameters, which must be waiting."""
         groups, members = optimizer.param_groups, defaultdict(list)
-        for number, at in sorted(self._waiting[id(param)] for param in params):
+        for number, at in sorted(map(self._waiting.__getitem__, map(id, params))):
             members[number].append(at)
         whole = list(groups)
         groups[:] = parts = [_part(whole[number], places) for number, places in members.items()]
@@ -72,8 +74,8 @@ class StepInParts:
 
 
 def _part(group: Group, places: Sequence[int]) -> Group:
-    part = {key: value for key, value in group.items() if key not in _MEMBERS}
-    part |= {
-        k: copy.deepcopy(v) for k, v in part.items() if isinstance(v, Tensor | list | dict) and k != "lr"
-    }
-    return part | {key: [group[key][at] for at in places] for key in _MEMBERS[: 1 + is_named(group)]}
+    part = group | {key: [group[key][at] for at in places] for key in _MEMBERS[: 1 + is_named(group)]}
+    for key, value in group.items():
+        if type(value) not in _CONSTANTS and key not in (*_MEMBERS, "lr"):
+            part[key] = copy.deepcopy(value)
+    return part

@@ -261,3 +261,17 @@ def test_damage_to_a_foreign_classs_groups_and_counts_is_refused(damage):
     damage(saved["param_groups"][0], saved["state"][0])
     with pytest.raises(ConfigError, match="optimizer checkpoint"):
         run.optimizer.load_state_dict(saved)
+
+
+def test_in_backward_each_class_gives_the_same_bits_or_is_refused(subjects):
+    def check(subject):
+        model = new_model()
+        optimizer = subject.ours(model, step_in_backward=True)
+        rounding = 1e-6 if subject.cls.__name__ == "DASH" else 0  # It multiplies matrices in batches.
+        torch.testing.assert_close(
+            train(model, optimizer, range(END)), subject.expected, rtol=0, atol=rounding
+        )
+
+    accepted = [subject for subject in subjects if subject.accepts(step_in_backward=True)]
+    assert len(accepted) > len(subjects) / 2
+    assert not faults(accepted, check)

@@ -139,3 +139,8 @@ def test_trials_leave_the_random_numbers_alone():
     before = torch.get_rng_state()
     build_optimizer(model, {"name": "pytorch_optimizer.Gravity", "layer_decay": 0.5})
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_slip_in_the_last_letter_suggests_the_name_that_starts_alike():
+    with pytest.raises(ConfigError, match="'adamw'"):
+        build_optimizer(torch.nn.Linear(2, 2), {"name": "adamv"})

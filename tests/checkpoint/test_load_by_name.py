@@ -149,3 +149,28 @@ def test_a_name_of_this_model_is_not_taken_for_a_wrapped_one(load):
 
     with pytest.raises(ConfigError, match=r"aux\.head\.weight"):
         load(optimizer_for("^head"), optimizer_for("aux").state_dict())
+
+
+@pytest.mark.parametrize("torch_casts", [True, False])
+@pytest.mark.parametrize("name", ["adamw", "nadam", "optimi.AdamW"])
+def test_carried_state_gets_the_dtypes_of_a_new_run_whether_or_not_torch_casts_it(
+    name, torch_casts, monkeypatch
+):
+    """torch has announced that `load_state_dict` will keep the saved dtypes."""
+    if not torch_casts:
+        keep = staticmethod(lambda param, value, *others, **more: value)
+        monkeypatch.setattr(torch.optim.Optimizer, "_process_value_according_to_param_policy", keep)
+    cfg = {"name": name, "lr": 0.1} | ({"kahan_sum": False, "triton": False} if "optimi" in name else {})
+    saved, fresh = (Run(cfg, new_model(dtype)).until(1) for dtype in (torch.float32, torch.bfloat16))
+    run = Run(cfg, new_model(torch.bfloat16))
+    load_optimizer_state(run.optimizer, saved.optimizer.state_dict())
+    found, expected = (
+        {
+            key: value.dtype
+            for key, value in each.optimizer.state[each.model.output.weight].items()
+            if value is not None
+        }
+        for each in (run, fresh)
+    )
+    assert found == expected
+    run.until(1)

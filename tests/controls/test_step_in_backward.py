@@ -27,6 +27,7 @@ MUON = {"param_groups": [{"role": "matrix", "optimizer": "decoupled_muon"}]}
 CONFIGS = {
     "torch's": config() | ROWS,
     "torch's foreach": config(foreach=True),
+    "one that does not follow lr": config("rprop"),
     "ours": config("decoupled_adamw") | ROWS,
     "int8": config("decoupled_adamw", state_dtype="int8") | ROWS,
     "reference": config("decoupled_adamw", state_dtype="int8", backend="reference"),
@@ -146,6 +147,11 @@ def test_a_parameter_that_only_sometimes_gets_a_gradient():
     assert_as_in_the_ordinary_loop(model, {"name": "adamw"}, loss, steps=6)
 
 
+def test_sparse_gradients():
+    model = nn.Embedding(32, 8, sparse=True)
+    assert_as_in_the_ordinary_loop(model, {"name": "sparseadam"}, lambda model, x: model(x).square().sum())
+
+
 def test_a_compiled_model():
     assert_as_in_the_ordinary_loop(
         wide(),
@@ -153,6 +159,30 @@ def test_a_compiled_model():
         lambda model, x: loss_of(torch.compile(model, backend="aot_eager"), x),
         2,
     )
+
+
+def test_a_backward_pass_inside_a_compiled_function():
+    @torch.compile(backend="eager")
+    def whole_step(model, optimizer, tokens):
+        loss_of(model, tokens).backward()
+        assert model.output.weight.grad is None
+        optimizer.step()
+
+    model, twin = wide(), wide()
+    optimizer = build_optimizer(model, SGD | EARLY)
+    for step in range(2):
+        whole_step(model, optimizer, batch(step))
+    assert_equal(weights(model), train(twin, build_optimizer(twin, SGD), 2))
+
+
+def test_a_lazy_module_joins_after_the_first_step():
+    model = nn.Sequential(nn.LazyLinear(4), nn.Linear(4, 1))
+    optimizer = build_optimizer(model, SGD | EARLY)
+    for is_held in (True, False):
+        model(torch.ones(3)).backward()
+        assert (model[0].weight.grad is not None) == is_held
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def test_a_closure_runs_inside_the_step():

@@ -108,6 +108,7 @@ def bare(folder):
             (MUON, "muon: it needs whole tensors"),
             (OUR_MUON, "decoupled_muon: it needs whole tensors"),
             (BLOCK | {"clip_grad_norm": 1}, "clip_grad_norm: DeepSpeed clips"),
+            (BLOCK | {"step_in_backward": True}, "step_in_backward: DeepSpeed takes the gradients"),
             (
                 BLOCK | {"schedule": "inverse_sqrt"},
                 r"schedule: DeepSpeed may call step\(\) once for each piece",
@@ -117,6 +118,11 @@ def bare(folder):
             with pytest.raises(ConfigError, match=words):
                 train(engine, [0])
             torch.testing.assert_close(gathered(engine.module), weights_of(new_model()), rtol=0, atol=0)
+
+    for name in ("decoupled_adamw", "decoupled_sgdw"):
+        cfg = {"name": name, "lr": 1e-3} | ({"momentum": 0.9} if "sgd" in name else {"eps": 1e-6})
+        weights = train(engine_for(cfg | {"state_dtype": "int8"}, zero(2)), range(STEPS))
+        torch.testing.assert_close(weights, plain_loop(linear, cfg=cfg), rtol=0, atol=3e-4)
 
     absolute = {"type": "WarmupLR", "params": {"warmup_max_lr": 5e-5, "warmup_num_steps": 2}}
     with pytest.warns(ConfigWarning, match=r"scheduler section .* \[5e-05, .* \(default 0\.003"):
