@@ -111,7 +111,7 @@ def recipe_lines(decisions: Decisions) -> Iterator[str]:
     for words, names in islice(curves.items(), _MOST_LINES):
         yield printable(f"in {some(names, 2)}, {words}")
     if controls := controls_in_steps(decisions):
-        yield ", ".join(f"{key}: {value}".replace("'", "") for key, value in controls.items())
+        yield ", ".join(f"{key}: {value}".replace("'", "").lower() for key, value in controls.items())
 
 
 def recipe_sections(decisions: Decisions) -> Iterator[Section]:
@@ -152,7 +152,8 @@ def _rows(curves: Curves) -> Iterator[tuple[Cell, ...]]:
         alike[bars].append((group, peak * group.options["lr"]))
     for tone, (bars, members) in enumerate(alike.items()):
         first, more = printable(members[0][0].name), f" +{len(members) - 1}" if members[1:] else ""
-        yield first + more, (Piece(bars, tone),), f"{max(peak for _, peak in members):.3g}"
+        ends = dict.fromkeys(f"{end(peak for _, peak in members):.3g}" for end in (min, max))
+        yield first + more, (Piece(bars, tone),), " to ".join(ends)
 
 
 def _argument_rows(curves: Curves) -> Iterator[tuple[Cell, ...]]:

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from optfactory import build_optimizer, list_optimizers, register_optimizer
+from optfactory import ConfigError, build_optimizer, list_optimizers, register_optimizer
 from tests.models import Decoder, fill_gradients, moved, weights
 from tests.planning import plan, refusal
 
