@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optfactory._algorithms import experiments
 from optfactory._algorithms.arguments import read_arguments
 from optfactory._algorithms.temporaries import Temporaries
 from optfactory._algorithms.trial import Trial, small_tensor
@@ -21,7 +22,7 @@ from optfactory._spec.algorithm import Decay
 from optfactory.optim._base import BaseOptimizer
 from optfactory.optim._moments import by_moment
 from optfactory.optim._options import Group, State
-from optfactory.optim._schema import Schema, leaves
+from optfactory.optim._schema import Schema
 
 _SECOND_MOMENT = re.compile(r"(^|_)(sq|square|var|variance|sum)($|_)")
 # The other classes of torch.optim add the decay to the gradient, unless told otherwise.
@@ -111,98 +112,29 @@ class Traits:
     @cached_property
     def follows_lr(self) -> bool:
         """False for a class that reads `lr` only in its first step, as Rprop does, or never."""
-        return self._slows_down(first_group=0, at_step=1)
+        return experiments.slows_down(self._trial, first_group=0, at_step=1)
 
     @cached_property
     def takes_several_rates(self) -> bool:
         """False for a class that refuses or ignores a second group's own `lr`, as Prodigy does."""
-        return self._slows_down(first_group=-1, at_step=0)
+        return experiments.slows_down(self._trial, first_group=-1, at_step=0)
 
     @cached_property
     def takes_split_groups(self) -> bool:
         """False also for a class that needs just the groups that it was made with, as AdaBound does."""
-        return self.follows_lr and self._slows_down(first_group=-1, at_step=0, adds_a_group=True)
-
-    def _slows_down(self, first_group: int, at_step: int, adds_a_group: bool = False) -> bool:
-        """Whether the last group moves otherwise if the groups from `first_group` on get a lower `lr`."""
-
-        def last_weight(factor: float, adds_a_group: bool) -> Tensor | None:
-            def change_groups(step: int, groups: list[Group]) -> None:
-                if step == at_step:
-                    if adds_a_group:
-                        groups.append(
-                            groups[-1] | {"params": [small_tensor(2, torch.float64).requires_grad_()]}
-                        )
-                    for group in groups[first_group:]:
-                        group["lr"] = group["lr"] * factor
-
-            with suppress(Exception):
-                weights = [small_tensor(2, torch.float64) for _ in range(2)]
-                weight: Tensor = self._trial.run(weights, [1.0] * 3, change_groups).param_groups[-1][
-                    "params"
-                ][0]
-                return weight
-            return None
-
-        if (usual := last_weight(1.0, adds_a_group)) is None:
-            return not adds_a_group or last_weight(1.0, adds_a_group=False) is None
-        slowed = last_weight(1e-3, adds_a_group)
-        return slowed is not None and (not torch.equal(usual, slowed) or not usual.any())
-
-    @cached_property
-    def is_elementwise(self) -> bool:
-        """Whether two matrices move as they do when joined, cut elsewhere and given to two optimizers."""
-        generator = torch.Generator().manual_seed(0)
-        # The first row is the weights, and the others are gradients. The two matrices differ in scale.
-        values = torch.randn(5, 48, generator=generator, dtype=torch.float32, device="cpu")
-        values[:, :24] *= 8
-        try:
-            expected = self._moves([values[:, :24].reshape(-1, 6, 4), values[:, 24:].reshape(-1, 3, 8)])
-        except Exception:
-            return True
-        try:
-            found = torch.cat([self._moves([part]) for part in values.tensor_split([16], 1)])
-        except Exception:
-            return False
-        # A small rate moves a weight by only a few units in its last place.
-        slack = 1e-3 * expected.abs().max() + 4 * torch.finfo(torch.float32).eps * values[0].abs()
-        return not ((found - expected).abs() > slack).any()
-
-    def _moves(self, series: Sequence[Tensor]) -> Tensor:
-        def raise_rates(step: int, groups: list[Group]) -> None:
-            for group in groups:
-                if step == 0 and group.get("lr") is not None and group["lr"] < 1e-2:
-                    group["lr"] = 1e-2  # So that the differences stand out from rounding.
-
-        weights, *gradients = ([tensor.clone() for tensor in row] for row in zip(*series, strict=True))
-        self._trial.run(weights, gradients, raise_rates)
-        return torch.cat(
-            [(weight.detach() - start[0]).flatten() for weight, start in zip(weights, series, strict=True)]
+        return self.follows_lr and experiments.slows_down(
+            self._trial, first_group=-1, at_step=0, adds_a_group=True
         )
 
     @cached_property
+    def is_elementwise(self) -> bool:
+        """Whether flattening, joining and sharding the weights leaves the result the same."""
+        return experiments.is_elementwise(self._trial)
+
+    @cached_property
     def steps_in_parts(self) -> bool:
-        """Whether a step ends the same if each parameter gets a call of its own. False where no trial can show it."""
-
-        def outcome(in_parts: bool) -> list[Any]:
-            generator = torch.Generator().manual_seed(0)
-            weights, *steps = (
-                [
-                    torch.randn(4, 6, generator=generator, dtype=torch.float32, device="cpu") * size
-                    for size in (8, 1, 3)
-                ]
-                for _ in range(9)
-            )
-            optimizer = self._trial.run([weights[:2], weights[2]], steps, in_parts=in_parts)
-            # What a class gathers over all parameters may reach the weights only after many steps.
-            shared = [value for key, value in optimizer.state.items() if not isinstance(key, Tensor)]
-            found = leaves([weights, optimizer.param_groups, shared, [*vars(optimizer).values()]])
-            numbers = [value for value in found if isinstance(value, int | float | Tensor)]
-            return sorted(repr(value.tolist() if isinstance(value, Tensor) else value) for value in numbers)
-
-        with suppress(Exception):
-            return self.takes_split_groups and outcome(in_parts=True) == outcome(in_parts=False)
-        return False
+        """Whether it can take a step in several calls, each for some of the parameters."""
+        return self.takes_split_groups and experiments.steps_in_parts(self._trial)
 
     def refusal_of(self, is_sparse: bool) -> str:
         """What it raises in a step with a sparse gradient, or with a dense one, if that is the reason."""
@@ -343,7 +275,7 @@ class _SubclassTraits(Traits):
     def is_elementwise(self) -> bool:
         """The trial goes without narrow state, whose rounding noise does depend on an element's place."""
         trial = self._trial._replace(options={**self._trial.options, "state_dtype": None})
-        return self.cls._is_elementwise and Traits(trial).is_elementwise
+        return self.cls._is_elementwise and experiments.is_elementwise(trial)
 
     def temporaries(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype) -> int:
         return self.cls._temporaries(shapes)
