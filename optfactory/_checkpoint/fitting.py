@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import StateDict
@@ -70,7 +72,9 @@ def _stored_like(value: Any, param: Tensor) -> Any:
 def load_fitted(
     optimizer: Optimizer, algorithms: Algorithms, state_dict: StateDict, *args: Any, **kwargs: Any
 ) -> Any:
-    result = type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
+    # From torch 2.16 on, a load warns of its casts unless the caller chooses. They are corrected below.
+    with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False):
+        result = type(optimizer).load_state_dict(optimizer, state_dict, *args, **kwargs)
     traits: dict[int, Traits] = {}
     for key, (_, param, group) in enumerate(entries(optimizer)):
         is_ours = isinstance(member_for(optimizer, group), BaseOptimizer)  # They see to this themselves.

@@ -151,6 +151,7 @@ def test_a_name_of_this_model_is_not_taken_for_a_wrapped_one(load):
         load(optimizer_for("^head"), optimizer_for("aux").state_dict())
 
 
+@pytest.mark.filterwarnings("error:.*casts non-step state")
 @pytest.mark.parametrize("torch_casts", [True, False])
 @pytest.mark.parametrize("name", ["adamw", "nadam", "optimi.AdamW"])
 def test_carried_state_gets_the_dtypes_of_a_new_run_whether_or_not_torch_casts_it(

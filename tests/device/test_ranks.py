@@ -15,7 +15,7 @@ from tests.device import backend
 from tests.device.runs import FEATURES, INT8, OURS, STEPS, assert_close, new_model, train
 from tests.device.steps import counts_of_steps
 from tests.ranks import run_on_ranks
-from tests.runtime.experts import RIGHT_MOVE, move_of_the_shared_weight
+from tests.runtime.experts import BOTH_EXPERTS, counted_loads
 
 
 def sharded(device, is_offloaded=False):
@@ -123,8 +123,8 @@ def test_a_pipelines_parts_meet_on_the_device_even_if_one_trains_nothing(groups,
 
 def clip_with_experts():
     device = backend.device_of_rank()
-    return [move_of_the_shared_weight(wrapper, device) for wrapper in ("ddp", "fsdp2")]
+    return [counted_loads(wrapper, device) for wrapper in ("ddp", "fsdp2")]
 
 
 def test_each_ranks_own_experts_count_in_the_norm():
-    assert run_on_ranks(clip_with_experts, backend="fake:gloo") == [[RIGHT_MOVE] * 2] * 2
+    assert run_on_ranks(clip_with_experts, backend="fake:gloo") == [[BOTH_EXPERTS] * 2] * 2

@@ -108,7 +108,6 @@ def bare(folder):
             (MUON, "muon: it needs whole tensors"),
             (OUR_MUON, "decoupled_muon: it needs whole tensors"),
             (BLOCK | {"clip_grad_norm": 1}, "clip_grad_norm: DeepSpeed clips"),
-            (BLOCK | {"step_in_backward": True}, "step_in_backward: DeepSpeed takes the gradients"),
             (
                 BLOCK | {"schedule": "inverse_sqrt"},
                 r"schedule: DeepSpeed may call step\(\) once for each piece",
@@ -118,6 +117,12 @@ def bare(folder):
             with pytest.raises(ConfigError, match=words):
                 train(engine, [0])
             torch.testing.assert_close(gathered(engine.module), weights_of(new_model()), rtol=0, atol=0)
+
+    for stage in (0, 2):
+        engine = engine_for(BLOCK | {"step_in_backward": True}, zero(stage))
+        with pytest.raises(ConfigError, match="step_in_backward: DeepSpeed takes the gradients"):
+            train(engine, [0])
+        torch.testing.assert_close(weights_of(engine.module), weights_of(new_model()), rtol=0, atol=0)
 
     for name in ("decoupled_adamw", "decoupled_sgdw"):
         cfg = {"name": name, "lr": 1e-3} | ({"momentum": 0.9} if "sgd" in name else {"eps": 1e-6})

@@ -1,7 +1,5 @@
 """A model with a weight that the ranks share, and an expert that is each rank's own."""
 
-import math
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,9 +9,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from optfactory import build_optimizer
+from optfactory.optim._shards import local_values
 
-STEPS, LOADS = 5, (10.0, 1.0)
-RIGHT_MOVE = pytest.approx(STEPS / math.sqrt(64 * (1 + 10**2 + 1**2)), rel=1e-4)
+STEPS = 5
+BOTH_EXPERTS = pytest.approx(10**2 + 1**2, rel=1e-4)
 
 
 class SharedAndExpert(nn.Module):
@@ -27,7 +26,8 @@ class SharedAndExpert(nn.Module):
         return self.shared[0].sum() + load * self.expert[0].sum()
 
 
-def move_of_the_shared_weight(wrapper, device="cpu", loads=LOADS):
+def counted_loads(wrapper, device="cpu", loads=(10.0, 1.0)):
+    """The sum of the squared loads that went into the norm, as the move of the shared weight shows it."""
     wrapped = model = SharedAndExpert().to(device)
     if wrapper == "fsdp2":
         fully_shard(
@@ -41,7 +41,8 @@ def move_of_the_shared_weight(wrapper, device="cpu", loads=LOADS):
         wrapped(loads[dist.get_rank()]).backward()
         if wrapper is None:
             dist.all_reduce(model.shared[0].grad.div_(2))
+        grad = local_values(model.shared[0].grad)[0, 0].item()  # With gloo, torch 2.7's FSDP2 sums it.
         optimizer.step()
         optimizer.zero_grad()
-    shared = model.shared[0].to_local() if wrapper == "fsdp2" else model.shared[0]
-    return -shared[0, 0].item()
+    norm = STEPS * grad / local_values(model.shared[0])[0, 0].item()
+    return norm**2 / 64 - grad**2

@@ -1,6 +1,5 @@
 """Clipping where each rank has experts of its own, as plain tensors."""
 
-import math
 import warnings
 
 import pytest
@@ -9,20 +8,18 @@ import torch.distributed as dist
 from optfactory import ConfigWarning, build_optimizer
 from tests.models import Decoder, fill_gradients
 from tests.ranks import run_on_ranks
-from tests.runtime.experts import RIGHT_MOVE, STEPS, move_of_the_shared_weight
+from tests.runtime.experts import BOTH_EXPERTS, counted_loads
 
 
 def every_case():
     warnings.simplefilter("error", ConfigWarning)
     for wrapper in ("ddp", "fsdp2"):
-        assert move_of_the_shared_weight(wrapper) == RIGHT_MOVE
+        assert counted_loads(wrapper) == BOTH_EXPERTS
     # An ignored weight with the same gradient everywhere is a copy that the program averages itself.
     for wrapper in ("ddp", "fsdp2", None):
-        assert move_of_the_shared_weight(wrapper, loads=(3, 3)) == pytest.approx(
-            STEPS / math.sqrt(640), rel=1e-4
-        )
+        assert counted_loads(wrapper, loads=(3, 3)) == pytest.approx(3**2, rel=1e-4)
     with pytest.warns(ConfigWarning, match="copies of shared.0 will drift apart. They differ in expert.0. "):
-        move_of_the_shared_weight(None)
+        counted_loads(None)
 
     # Separate runs in one process group, of which one is shorter, neither warn nor wait for each other.
     model = Decoder(depth=1)
