@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from optfactory._algorithms.catalog import find_algorithm
 from optfactory._driver.build import build
 from optfactory._driver.earlier_builds import forget_builds, with_earlier_builds
+from optfactory._driver.features import refuse_conflicts
 from optfactory._explain.plan import Plan
 from optfactory._explain.report import log_lines
 from optfactory._model.inventory import take_inventory
@@ -283,7 +284,9 @@ def _decide(
             {at: params[old] for at, old in enumerate(owned) if old in params},
         )
     inventory = with_earlier_builds(inventory, model, params, spec)
-    return decide(spec, inventory, problems, runtime.read_length), params
+    decisions = decide(spec, inventory, problems, runtime.read_length)
+    refuse_conflicts(decisions, is_part=whole is not None)
+    return decisions, params
 
 
 def block_of(

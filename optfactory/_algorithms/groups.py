@@ -42,9 +42,8 @@ class Algorithms:
         keys = group.keys() & names if planned else group.keys() - RESERVED_GROUP_KEYS
         options = planned | {key: value for key, value in group.items() if key in keys}
         options = {key: value for key, value in options.items() if key not in _RATES}
-        if (
-            with_decay and "weight_decay" in group
-        ):  # Only whether there is any, since it may change in every step.
+        # Only whether there is any decay counts, since it may change in every step.
+        if with_decay and "weight_decay" in group:
             options["weight_decay"] = 1e-4 if group["weight_decay"] else 0.0
         return traits_of(cls, arguments, options)
 

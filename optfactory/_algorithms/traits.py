@@ -297,9 +297,8 @@ class _SubclassTraits(Traits):
         return self.schema(param.shape, param.dtype)
 
     def as_checked(self, state: State) -> State:
-        with suppress(
-            TypeError, ValueError, RuntimeError
-        ):  # The check then names the value of the wrong type.
+        # After an error here, the check names the value of the wrong type.
+        with suppress(TypeError, ValueError, RuntimeError):
             state = self._instance._upgrade_state(state)
         return by_moment(state)
 

@@ -62,10 +62,7 @@ def _algorithm_settles_state(optimizer: Optimizer, group: Group, algorithms: Alg
         state = traits.as_checked(optimizer.state[param])
         try:
             schema = traits.schema_to_check(state, param)
-        except (
-            ValueError,
-            TypeError,
-        ):  # Someone has put a value into the group that the constructor would refuse.
+        except (ValueError, TypeError):  # The group holds a value that the constructor refuses.
             return False
         if schema is None or schema.wrong_keys(state) or schema.wrong_value(state, param):
             return False

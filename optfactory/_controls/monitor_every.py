@@ -107,11 +107,9 @@ def _measure_weights(step: Step) -> list[Squares]:
     trainable = [param for param in params if param.requires_grad]
     frozen = [param for param in params if not param.requires_grad and _holds_its_values(param)]
     of_frozen = measure(frozen, _local_weights(frozen))
-    for (
-        _,
-        values,
-    ) in of_frozen:  # For FSDP, QLoRA stores its four-bit codes as plain bfloat16, which has NaNs.
-        values.nan_to_num_(0.0, 0.0)
+    # For FSDP, QLoRA stores its four-bit codes as plain bfloat16, in which they spell NaNs.
+    for squares in of_frozen:
+        squares.values.nan_to_num_(0.0, 0.0)
     return measure(trainable, _local_weights(trainable)) + of_frozen
 
 

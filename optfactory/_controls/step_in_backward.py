@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
@@ -17,11 +20,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 from optfactory._controls.control import Control, Step, Update
 from optfactory._runtime.discovery import is_in_reentrant_backward
 from optfactory._runtime.needs import Capability, Obstacle
+from optfactory._runtime.ranks import is_dtensor
 from optfactory._torch_private import backward_id, call_after_backward, never_compiled
 from optfactory.optim._parts import elements_to_gather, waits_for_the_end
 
 _hooks = WeakIdKeyDictionary()
 """Each parameter's hook. There is one at most, so that no two optimizers compete for a gradient."""
+_lock = threading.RLock()
+"""Autograd calls hooks from one thread for each device, and an update swaps the optimizer's groups."""
+
+
+@dataclass
+class _Queue:
+    """Parameters whose gradients wait for an update, by `id`."""
+
+    params: dict[int, Tensor] = field(default_factory=dict)
+    elements: int = 0
 
 
 def remove_hooks(params: Sequence[Tensor]) -> None:
@@ -37,7 +51,7 @@ class StepInBackward(Control):
     takes_away = {  # noqa: RUF012
         Capability.ALL_GRADIENTS: Obstacle(
             "it needs all the gradients at once, and step_in_backward frees each as soon as it is used.",
-            "Remove one of them.",
+            "Remove it, or step_in_backward.",
         )
     }
 
@@ -56,12 +70,11 @@ class StepInBackward(Control):
         )
         trainable = [param for param in params if param.requires_grad]
         self._optimizer, self._update = weakref.ref(optimizer), update
-        # By a parameter's `id`: its elements, or 0 if it waits for the end of the backward pass.
-        self._sizes = {
-            id(p): 0 if waits_for_the_end(p.shape, uses[id(p)] > 1) else p.numel() for p in trainable
+        self._deferred = {
+            id(p) for p in trainable if waits_for_the_end(p.shape, uses[id(p)] > 1, is_dtensor(p))
         }
         self._enough = elements_to_gather(sum(param.numel() for param in trainable))
-        self._expected = sum(self._sizes.values())
+        self._expected = len(trainable) - len(self._deferred)
         # The garbage collector does not see hooks, so a strong reference in one would keep the model alive.
         hook = functools.partial(_on_gradient, weakref.ref(self))
         for param in trainable:
@@ -72,39 +85,44 @@ class StepInBackward(Control):
         self._start_step()
 
     def _start_step(self) -> None:
-        self._until_enough: dict[int, Tensor] = {}
-        self._until_end: dict[int, Tensor] = {}
-        self._waiting_elements = self._elements_seen = 0
-        self._backward = -1
+        self._queues: dict[Hashable, _Queue] = defaultdict(_Queue)
+        self._arrived, self._backward = 0, -1
 
     def take(self, param: Tensor) -> None:
         """Its gradient is complete."""
         if (backward := backward_id()) != self._backward:
             self._backward = backward
             call_after_backward(self._on_end)
-        size = self._sizes[id(param)]
-        (self._until_enough if size else self._until_end)[id(param)] = param
-        self._waiting_elements += size
-        self._elements_seen += size
-        # The last ones go with those that wait for the end, which is near.
-        if size and self._waiting_elements >= self._enough and self._elements_seen != self._expected:
-            self._update_waiting()
+        if id(param) in self._deferred:
+            self._queues["deferred"].params[id(param)] = param
+            return
+        # Each device has its own thread, and FSDP2 makes its gradients on a stream of its own.
+        queue = self._queues[key := (param.device, type(param))]
+        queue.params[id(param)] = param
+        queue.elements += param.numel()
+        self._arrived += 1
+        # The last ones go with the deferred ones, since the end is near.
+        if queue.elements >= self._enough and self._arrived != self._expected:
+            self._update_queues([key])
 
     @never_compiled
     def _on_end(self) -> None:
-        if not is_in_reentrant_backward():
-            self._until_enough, self._until_end = self._until_enough | self._until_end, {}
-            self._update_waiting()
+        with _lock:
+            if not is_in_reentrant_backward():
+                self._update_queues(list(self._queues))
 
-    def _update_waiting(self) -> None:
-        params = [param for param in self._until_enough.values() if param.grad is not None]
-        self._until_enough, self._waiting_elements = {}, 0
-        if params and (optimizer := self._optimizer()) is not None:
-            try:
-                self._update(optimizer, params)
-            finally:
-                for param in params:
-                    param.grad = None
+    def _update_queues(self, keys: Sequence[Hashable]) -> None:
+        params = [p for key in keys for p in self._queues.pop(key).params.values() if p.grad is not None]
+        if not params or (optimizer := self._optimizer()) is None:
+            return
+        if is_dtensor(params[0]) and params[0].is_cpu and params[0].device_mesh.device_type != "cpu":
+            # Under CPU offload, torch 2.7's FSDP2 calls the hook while the gradient is still on its way.
+            torch.accelerator.current_stream().synchronize()
+        try:
+            self._update(optimizer, params)
+        finally:
+            for param in params:
+                param.grad = None
 
 
 def _on_gradient(reference: weakref.ref[StepInBackward], param: Tensor) -> None:
@@ -112,7 +130,8 @@ def _on_gradient(reference: weakref.ref[StepInBackward], param: Tensor) -> None:
     if is_dynamo_compiling():
         _on_gradient_uncompiled(reference, param)
     elif control := reference():
-        control.take(param)
+        with _lock:
+            control.take(param)
 
 
 _on_gradient_uncompiled = never_compiled(_on_gradient)

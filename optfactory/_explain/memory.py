@@ -45,19 +45,12 @@ class Memory:
             state = known_sum(self.state(group, trained) for group in self._decisions.groups)
             updated = self._updated_at_once(stage.trainable)
             gradients = self._bytes(updated)
-            if (
-                self._steps_in_backward
-            ):  # Autograd makes each part of a tied weight's gradient, and then their sum.
-                gradients = max(gradients, 3 * self._bytes(filter(self._is_tied, updated)))
-            found.append(
-                StageMemory(
-                    stage.spec.name,
-                    weights,
-                    gradients,
-                    state,
-                    self._temporaries(updated, self._decisions.timeline.rows.get(stage.spec.name, {})),
-                )
-            )
+            temporaries = self._temporaries(updated, self._decisions.timeline.rows.get(stage.spec.name, {}))
+            if self._steps_in_backward:
+                # Autograd makes each part of a tied weight's gradient, and then their sum, before any update of it.
+                most = max(gradients, 3 * self._bytes(filter(self._is_tied, updated)))
+                gradients, temporaries = most, max(gradients + temporaries - most, 0)
+            found.append(StageMemory(stage.spec.name, weights, gradients, state, temporaries))
         return found
 
     @property
@@ -72,7 +65,9 @@ class Memory:
         if not self._steps_in_backward:
             return trainable
         infos = self._decisions.inventory.params
-        at_the_end = {at for at in trainable if waits_for_the_end(infos[at].shape, self._is_tied(at))}
+        at_the_end = {
+            at for at in trainable if waits_for_the_end(infos[at].shape, self._is_tied(at), self.ranks > 1)
+        }
         enough = elements_to_gather(sum(math.prod(infos[at].shape) for at in trainable))
         updates: list[set[int]] = [set()]
         elements = 0

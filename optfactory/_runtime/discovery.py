@@ -106,6 +106,14 @@ def _handlers_of_gradients(params: Sequence[Tensor]) -> engines.Lacks:
     lacks = (
         dict(engines.GRAD_SCALER) if any(map(has_scaled_a_loss, live_instances(torch.amp.GradScaler))) else {}
     )
+    if accelerator := getattr(sys.modules.get("accelerate"), "Accelerator", None):
+        for each in live_instances(accelerator):
+            groups = (
+                group for wrapper in vars(each).get("_optimizers", ()) for group in wrapper.param_groups
+            )
+            has_ours = any(not ours.isdisjoint(group["params"]) for group in groups)
+            if has_ours and (batches := each.gradient_accumulation_steps) > 1:
+                lacks |= engines.accumulation(f"Accelerate has gradient_accumulation_steps={batches}")
     if not is_distributed():
         return lacks
     if any(

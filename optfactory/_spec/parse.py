@@ -72,6 +72,7 @@ def parse_block(block: Node, catalog: Catalog, problems: Problems) -> Spec:
     _check_names(stages, {}, problems)
 
     rest: dict[str, Any] = _without(fields, {"name"}) | {"controls": controls}
+    rest["control_places"] = {key: entries[key].place for key in controls}
     return Spec(block.place, top, _freezing(entries, problems), tuple(rules), tuple(stages), **rest)
 
 

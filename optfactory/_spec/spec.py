@@ -124,6 +124,7 @@ class Spec:
     schedule: AnySchedule | None = None
     controls: Mapping[str, Any] = field(default_factory=dict)
     """The value of each of `CONTROL_KEYS` that is switched on."""
+    control_places: Mapping[str, Place] = field(default_factory=dict)
 
 
 class Recipe:

@@ -271,6 +271,9 @@ class _Adapter(TrainerCallback):
     ) -> None:
         logs = kwargs["logs"]
         if "learning_rate" in logs and self._stats:
-            # The Trainer's own grad_norm is that of this very step.
+            # The Trainer's own grad_norm is that of this very step, unless the gradients were gone.
+            if self._view().applies("step_in_backward"):
+                logs.pop("grad_norm", None)
+                state.log_history[-1].pop("grad_norm", None)
             logs.update(self._stats.take(self._view().optimizer) | self._rates | logs)
             state.log_history[-1].update(logs)  # The Trainer has already taken its copy.

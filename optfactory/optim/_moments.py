@@ -91,13 +91,10 @@ def zeros(key: str, dtype: torch.dtype, param: Tensor) -> State:
     scales = torch.zeros(shape, dtype=SCALE_DTYPE, device=local.device)
     if is_dtensor(param):
         strides = torch.empty(whole, device="meta").stride()
-        scales = (
-            type(param.data)
-            .from_local(  # type: ignore[attr-defined]
-                scales, param.device_mesh, param.placements, shape=torch.Size(whole), stride=strides
-            )
-            .to(local.device)
-        )  # `from_local` moves them to the mesh's device, where offloaded weights are not.
+        scales = type(param.data).from_local(  # type: ignore[attr-defined]
+            scales, param.device_mesh, param.placements, shape=torch.Size(whole), stride=strides
+        )
+        scales = scales.to(local.device)  # Offloaded weights are not on the mesh's device.
     return {key + CODES: torch.zeros_like(param, dtype=dtype), key + SCALES: scales}
 
 

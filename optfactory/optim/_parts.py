@@ -24,13 +24,14 @@ def elements_to_gather(trainable_elements: int) -> int:
     return min(trainable_elements // 16, 1 << 22)
 
 
-def waits_for_the_end(shape: Sequence[int], is_tied: bool) -> bool:
+def waits_for_the_end(shape: Sequence[int], is_tied: bool, is_sharded: bool) -> bool:
     """Whether a parameter is updated only at the end of the backward pass.
 
     Under reentrant checkpointing, a tied weight gets its gradient in several parts. Vectors are small, and with
-    eight-bit state they need another kernel than the matrices.
+    eight-bit state they need another kernel than the matrices. But under FSDP2, a vector's gradient would keep
+    its whole layer's in memory.
     """
-    return is_tied or (len(shape) < 2 and math.prod(shape) < 1 << 16)
+    return is_tied or (not is_sharded and len(shape) < 2 and math.prod(shape) < 1 << 16)
 
 
 class StepInParts:

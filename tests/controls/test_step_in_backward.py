@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from optfactory import ConfigError, ConfigWarning, build_optimizer, step_stats
+from optfactory import ConfigError, ConfigWarning, build_optimizer, plan_optimizer, step_stats
 from tests.models import Decoder, moved, weights
 from tests.ranks import run_on_ranks
 from tests.runs import STEPS, Run, assert_equal, assert_same_weights, batch, config, loss_of, mixed_config
@@ -297,13 +297,32 @@ def test_a_pickled_run_goes_on_in_backward():
     ],
     ids=str,
 )
-def test_what_needs_all_the_gradients_is_refused_at_the_build(keys):
-    model = wide()
-    with pytest.raises(
-        ConfigError, match=f"{keys.get('name', next(iter(keys))).split('.')[-1]}: .* step_in_backward frees"
-    ):
-        build_optimizer(model, SGD | keys | EARLY)
+def test_what_needs_all_the_gradients_is_refused_in_the_plan(keys):
+    model, subject = wide(), keys.get("name", next(iter(keys))).split(".")[-1]
+    for call in (plan_optimizer, build_optimizer):
+        with pytest.raises(ConfigError, match=f"{subject}: .* step_in_backward frees"):
+            call(model, SGD | keys | EARLY)
     assert not any(param._post_accumulate_grad_hooks for param in model.parameters())
+
+
+def test_a_conflict_names_its_line(write):
+    with pytest.raises(ConfigError, match=r"train.yaml:3: clip_grad_norm: it needs"):
+        plan_optimizer(wide(), write("name: sgd\nstep_in_backward: true\nclip_grad_norm: 1"))
+
+
+def test_accelerates_accumulation_is_refused_before_a_weight_moves():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState, GradientState
+
+    model, accelerator = wide(), Accelerator(cpu=True, gradient_accumulation_steps=2)
+    try:
+        before, _ = weights(model), accelerator.prepare(build_optimizer(model, SGD | EARLY))
+        with pytest.raises(RuntimeError, match="Accelerate has gradient_accumulation_steps=2"):
+            accelerator.backward(loss_of(model, batch(0)))
+    finally:
+        GradientState._reset_state()
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert not moved(model, before)
 
 
 def test_a_pipelines_part_is_refused():
@@ -329,6 +348,24 @@ def test_a_grad_scaler_is_refused_before_a_weight_moves():
     assert moved(model, before) == before.keys()
 
 
+def most_held_under_fsdp2(keys):
+    """In bytes. The gradients of one layer share a storage, which any one of them keeps."""
+    model, held = Decoder(depth=12, width=32), []
+    for unit in (*model.layers, model):
+        fully_shard(unit, mesh=init_device_mesh("cpu", (2,)))
+    params, optimizer = list(model.parameters()), build_optimizer(model, SGD | keys)
+
+    def note(_):
+        storages = {p.grad.to_local().untyped_storage() for p in params if p.grad is not None}
+        held.append(sum(storage.nbytes() for storage in storages))
+
+    for layer in model.layers:
+        layer.ln_2.weight.register_post_accumulate_grad_hook(note)
+    loss_of(model, batch(0)).backward()
+    optimizer.step()
+    return max(held)
+
+
 def on_two_ranks():
     rows = slice(dist.get_rank(), None, 2)
     for cfg in (CONFIGS["torch's"], CONFIGS["int8"] | {"monitor_every": 1}, config("decoupled_adamw") | MUON):
@@ -343,6 +380,8 @@ def on_two_ranks():
         assert step_stats(runs[0].optimizer) == pytest.approx(step_stats(runs[1].optimizer))
         runs[0].backward(STEPS)
         assert all(param.grad is None for param in runs[0].model.parameters())
+
+    assert most_held_under_fsdp2(EARLY) < most_held_under_fsdp2({}) / 3
 
     model = wide()
     before, optimizer = weights(model), build_optimizer(model, SGD | EARLY)

@@ -67,6 +67,23 @@ def test_a_model_on_several_devices_with_an_offloaded_frozen_weight(name):
     assert stats_of(GPU, "fake:1", "cpu") == pytest.approx(stats_of("cpu", "cpu", "cpu"))
 
 
+@pytest.mark.parametrize("devices", [(GPU, "fake:1"), ("cpu", GPU)], ids=str)
+def test_step_in_backward_where_two_devices_run_their_backward_passes_at_once(devices):
+    def run(keys):
+        towers = nn.ModuleList(linears(8, device=device) for device in devices)
+        optimizer = build_optimizer(towers, OURS | keys)
+        for _ in range(6):
+            outputs = (
+                tower(torch.ones(64, device=device)) for tower, device in zip(towers, devices, strict=True)
+            )
+            sum(output.to(GPU) for output in outputs).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(towers.cpu())
+
+    torch.testing.assert_close(run({"step_in_backward": True}), run({}), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", ["decoupled_adamw", "decoupled_muon"])
 @pytest.mark.parametrize(
     "keys", [{}, {"clip_grad_norm": 1, "monitor_every": 1, "state_dtype": "int8"}], ids=str

@@ -27,8 +27,8 @@ def test_without_triton_temporaries_stay_under_256_mb(shapes, dtype, keys):
     assert 16e6 < cost(model, cfg)["bytes"] < 256e6
 
 
-def llama(layers=8, is_tied=False):
-    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 2, "vocab_size": 1024}
+def llama(layers=8, is_tied=False, vocab_size=1024):
+    sizes = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 2, "vocab_size": vocab_size}
     config = transformers.LlamaConfig(
         **sizes, num_hidden_layers=layers, tie_word_embeddings=is_tied, attn_implementation="eager"
     )
@@ -70,7 +70,7 @@ def peak_of_a_run(model, cfg):
     ids=lambda cfg: " ".join(map(str, cfg.values())),
 )
 def test_the_memory_table_is_within_5_percent_of_the_peak(cfg, is_tied):
-    model = llama(is_tied=is_tied)
+    model = llama(8, is_tied, vocab_size=4096 if is_tied else 1024)
     (row,) = plan_optimizer(model, cfg).to_dict()["memory"]
     planned = sum(row[key] for key in ("weights", "gradients", "state", "temporaries"))
     assert planned == pytest.approx(peak_of_a_run(model, cfg), rel=0.05)

@@ -129,6 +129,9 @@ def test_step_in_backward_equals_the_plain_loop_and_resumes(tmp_path):
     trainer, resumed = (trainer_for(IN_BACKWARD, tmp_path, max_grad_norm=0) for _ in range(2))
     trainer.train()
     assert_close(weights_of(trainer.model), plain_recipe(IN_BACKWARD | {"step_in_backward": False})[0])
+    norms = [row["grad_norm"] for row in trainer.state.log_history if "grad_norm" in row]
+    assert len(norms) == 4  # Only those that the monitor has measured.
+    assert all(norms)
     resumed.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{CUT}"))
     torch.testing.assert_close(weights_of(resumed.model), weights_of(trainer.model), rtol=0, atol=0)
 
