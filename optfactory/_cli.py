@@ -20,7 +20,10 @@ if TYPE_CHECKING:
     from optfactory._source.nodes import Node
     from optfactory._spec.algorithm import Algorithm
 
-_MODEL_HELP = "a Hugging Face name or folder (only its config is read), timm:NAME, or package.module:factory"
+_MODEL_HELP = (
+    "a Hugging Face name or folder (only its config is read), timm:NAME, torchtitan:MODEL/FLAVOR, or "
+    "package.module:factory"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -117,7 +117,14 @@ def _judge_output(path: str, shape: Shape, is_last: bool, is_downstream: bool) -
     keeps_width = shape[:1] == shape[1:2]
     if not path or (keeps_width and not is_last):
         return RoleGuess()
-    if name_has(path.rpartition(".")[2], "head") or (is_downstream and name_has(path, "output")):
+    own_name = path.rpartition(".")[2]
+    if name_has(own_name, "head"):
+        return surely("head")
+    if (
+        name_has(own_name, "residual") and not is_last
+    ):  # It weighs the residual stream on its way to the head.
+        return RoleGuess()
+    if is_downstream and name_has(path, "output"):
         return surely("head")
     if not is_downstream or name_has(path, "features"):
         return RoleGuess()

@@ -10,8 +10,9 @@ from typing import Literal
 from optfactory._model.info import Inventory, ParamInfo
 from optfactory._model.words import name_has
 
-Layout = Literal["out_in", "in_out", "experts_out_in", "experts_in_out"]
-"""The order of the dimensions. Any after `out` and `in` are a convolution's kernel, and count as inputs."""
+Layout = Literal["out_in", "in_out", "experts_out_in", "experts_in_out", "experts_parts_out_in"]
+"""The order of the dimensions. Any after `out` and `in` are a convolution's kernel, and count as inputs.
+`parts` are the projections that each expert keeps in one weight, such as its gate and its up projection."""
 Split = int | Sequence[int] | None
 
 _PROJECTS_DOWN = re.compile(r"down|out|w_?2|fc_?2|wo|c_proj")
@@ -21,16 +22,23 @@ def has_experts(layout: Layout) -> bool:
     return layout.startswith("experts")
 
 
+def has_parts(layout: Layout) -> bool:
+    return "parts" in layout
+
+
 def output_dim(layout: Layout) -> int:
-    return has_experts(layout) + layout.endswith("in_out")
+    return has_experts(layout) + has_parts(layout) + layout.endswith("in_out")
 
 
 def shape_fault(shape: Sequence[int], layout: Layout, split: Split) -> tuple[str, str] | None:
     """Why a weight cannot be read as matrices, in words that follow its name, and the way out."""
     if len(shape) < 2:
         return f"has shape {tuple(shape)}, so it is not a matrix", "Give it to another optimizer."
-    if has_experts(layout) and len(shape) < 3:
-        return f"has shape {tuple(shape)}, and layout {layout} needs 3 dimensions", "Leave layout out for it."
+    if len(shape) < (needed := 2 + has_experts(layout) + has_parts(layout)):
+        return (
+            f"has shape {tuple(shape)}, and layout {layout} needs {needed} dimensions",
+            "Leave layout out for it.",
+        )
     outputs, hint = shape[output_dim(layout)], "Set split only for the fused weights that it fits."
     if isinstance(split, int) and outputs % split:
         return f"has {outputs} outputs, which split {split} does not divide", hint
@@ -84,6 +92,12 @@ def _is_cut_into_heads(info: ParamInfo) -> bool:
 
 def _layout(info: ParamInfo, ndim: int, below: dict[str, list[ParamInfo]]) -> Layout:
     types, owner = info.module_types, _parent(info.name)
+    is_linear = any(name.endswith("Linear") for name in types)
+    # A linear layer has no kernel, so whatever comes before its outputs and inputs counts its matrices.
+    if is_linear and len(info.shape) == 4:
+        return "experts_parts_out_in"
+    if "Linear" in types and len(info.shape) == 3:
+        return "experts_out_in"
     if ndim < 2 or types & {"Linear", "Bilinear"}:
         return "out_in"
     if any(name.startswith("ConvTranspose") for name in types):

@@ -15,16 +15,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from optfactory._model import from_torchtitan
 from optfactory._problems import ConfigError, Place, did_you_mean, nearest, quoted
 
 _FACTORY = re.compile(r"(\w[\w.]*):(\w[\w.]*)")
 _IN_TIMM = re.compile(r"timm[:/]([\w.]+)")
+_IN_TORCHTITAN = re.compile(r"torchtitan:(\w+)(?:/([\w.-]*))?")
 _PIPELINE_TASKS = {
     "textclassification": "sequenceclassification",
     "textgeneration": "causallm",
     "fillmask": "maskedlm",
 }
-_FORMS = "A model is a Hugging Face name, a folder with a config.json, timm:NAME, or package.module:factory."
+_FORMS = (
+    "A model is a Hugging Face name, a folder with a config.json, timm:NAME, torchtitan:MODEL/FLAVOR, or "
+    "package.module:factory."
+)
 
 
 def load_model(
@@ -35,7 +40,7 @@ def load_model(
     settings: Mapping[str, Any] | None = None,
     adapter: str | Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """Build a Hugging Face or timm model from its config alone, or call `package.module:factory`.
+    """Build a Hugging Face, timm or torchtitan model from its config alone, or call `package.module:factory`.
 
     `settings` change the config, or are the factory's keywords. `adapter` is a PEFT config, or where to find one.
     The model is on the meta device, unless its factory needs real tensors. Code that comes with a Hugging
@@ -43,10 +48,13 @@ def load_model(
     """
     place, settings = Place(f"model {quoted(reference)}"), settings or {}
     factory, in_timm = _FACTORY.fullmatch(reference), _IN_TIMM.fullmatch(reference)
-    if task and factory:
+    in_torchtitan = _IN_TORCHTITAN.fullmatch(reference)
+    if task and (factory or in_torchtitan):
         raise place.error("a task or class can be chosen only for a transformers model.")
     if in_timm and not task and not Path(reference).exists():
         model = _from_timm(in_timm[1], settings, place)
+    elif in_torchtitan:
+        model = _from_torchtitan(in_torchtitan[1], in_torchtitan[2] or "", settings, place)
     elif factory:
         with _importing_from(Path.cwd()):
             model = _from_factory(factory[1], factory[2], settings, place)
@@ -66,6 +74,15 @@ def _from_timm(name: str, settings: Mapping[str, Any], place: Place) -> nn.Modul
         )
     with _failing_as(place, "timm cannot build it"):
         model: nn.Module = _call_on_meta(partial(timm.create_model, name, **settings))
+    return model
+
+
+def _from_torchtitan(family: str, flavor: str, settings: Mapping[str, Any], place: Place) -> nn.Module:
+    with _failing_as(place, "cannot import torchtitan"):
+        importlib.import_module("torchtitan")
+    with _failing_as(place, "torchtitan cannot build it"):
+        config = from_torchtitan.model_config(family, flavor, settings, place)
+        model: nn.Module = from_torchtitan.build_on_meta(config)
     return model
 
 
@@ -97,6 +114,9 @@ def _from_factory(module: str, attribute: str, settings: Mapping[str, Any], plac
         found = getattr(found, name)
     with _failing_as(place, f"calling {attribute}() failed"):
         model = found if isinstance(found, nn.Module) else _call_on_meta(partial(found, **settings))
+    if from_torchtitan.is_config(model):
+        with _failing_as(place, "torchtitan cannot build it"):
+            model = from_torchtitan.build_on_meta(model)
     if not isinstance(model, nn.Module):
         raise place.error(f"{attribute}() returned {type(model).__name__}, not a torch.nn.Module.")
     return model

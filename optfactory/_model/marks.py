@@ -20,7 +20,7 @@ def mixture_roles(root: Part) -> dict[str, list[range]]:
 
     @cache
     def inside(part: Part) -> tuple[tuple[str, int, int], ...]:
-        has_experts = any(map(_is_experts, part.children))
+        has_experts = any(map(_leads_to_experts, part.children))
         found = [("router", s.offset, 1) for s in part.slots if has_experts and _is_router(s.name)]
         for child in part.children:
             if _is_experts(child):
@@ -33,9 +33,7 @@ def mixture_roles(root: Part) -> dict[str, list[range]]:
                     ("router" if name_has(name, "router") else "expert", child.offset + start, size)
                     for name, start, size in members
                 ]
-            elif has_experts and (
-                _is_router(child.name) or name_has(type(child.part.module).__name__, "router")
-            ):
+            elif has_experts and _is_router_module(child):
                 found.append(("router", child.offset, child.part.size))
             else:
                 found += [(role, child.offset + start, size) for role, start, size in inside(child.part)]
@@ -56,6 +54,20 @@ def _is_experts(child: Child) -> bool:
     is_named = name_has(child.name, "experts") or name_has(type(child.part.module).__name__, "experts")
     holds_experts = any(name_has(inner.name, "experts") for inner in child.part.children)
     return is_named and not name_has(child.name, "shared") and not holds_experts
+
+
+def _leads_to_experts(child: Child) -> bool:
+    """The experts themselves, or a module that is named after them and wraps them without their router."""
+    inner = child.part
+    has_router = any(_is_router(slot.name) for slot in inner.slots) or any(
+        map(_is_router_module, inner.children)
+    )
+    is_wrapper = name_has(child.name, "experts") and not name_has(child.name, "shared") and not has_router
+    return _is_experts(child) or (is_wrapper and any(map(_leads_to_experts, inner.children)))
+
+
+def _is_router_module(child: Child) -> bool:
+    return _is_router(child.name) or name_has(type(child.part.module).__name__, "router")
 
 
 def _is_router(name: str) -> bool:

@@ -9,10 +9,10 @@ _VOCABULARY = {
     # Parameters
     "bias": r"bias|biases",
     "gain": r"weight|w|gain|g|gamma|scale",
-    "position": r"pos|position\w*|pe|wpe|rel|relative",
+    "position": r"pos|position\w*|pe|ape|wpe|rel|relative",
     "shift": r"b|beta|shift|offset",
     "table": r"table",
-    "token": r"emb|embed\w*|pos|position\w*|pe|wpe|wte|tokens?|cls|latents|queries",
+    "token": r"emb|embed\w*|pos|position\w*|pe|ape|wpe|wte|tokens?|cls|latents|queries",
     "weight": r"weight|w|kernel|proj",
     # Modules
     "accessory": r"heads?|classifiers?|embed\w*|proj|project\w*|mergers?|experts",
@@ -30,6 +30,7 @@ _VOCABULARY = {
     "output": r"heads?|classifiers?|class|cls|score|logits?|predict\w*|outputs?|out",
     "patch": r"patch",
     "pooler": r"pool\w*",
+    "residual": r"res|residual",
     "router": r"router|gating",
     "shared": r"shared",
     "stem": r"stem",

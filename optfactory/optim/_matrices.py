@@ -22,6 +22,8 @@ class Treatment(NamedTuple):
     matches_adamw: bool
     repeats: int = 1
     """How often the parts alternate along the outputs. Each matrix gathers its outputs from all the repeats."""
+    is_stack: bool = False
+    """Whether a first dimension counts several matrices, each of which is treated so."""
 
     def sizes(self, outputs: int) -> tuple[int, ...]:
         return (outputs // self.split,) * self.split if isinstance(self.split, int) else self.split
@@ -42,10 +44,13 @@ class Treatment(NamedTuple):
     def cost(self, shape: Iterable[int]) -> int:
         """Roughly the number of multiplications in the iteration. Used to balance work across ranks."""
         sizes = list(shape)
+        count = sizes.pop(0) if self.is_stack else 1
         outputs = sizes.pop(self.output_dim)
         sides = (sorted((rows, math.prod(sizes))) for rows in self.sizes(outputs))
-        return self.iteration.steps * sum(
-            short**2 * min(10 * long + 5 * short, 6 * long + 11 * short) for short, long in sides
+        return (
+            count
+            * self.iteration.steps
+            * sum(short**2 * min(10 * long + 5 * short, 6 * long + 11 * short) for short, long in sides)
         )
 
 
@@ -57,7 +62,10 @@ def batch_elements(device: torch.device) -> int:
 def orthogonalize_each(weights: Iterable[tuple[Tensor, Treatment]]) -> None:
     """Replace each tensor, which has a whole weight's shape, by its scaled and orthogonalized matrices."""
     alike = defaultdict(list)
-    for tensor, treatment in weights:
+    unstacked = (
+        (each, how) for tensor, how in weights for each in (tensor.unbind() if how.is_stack else [tensor])
+    )
+    for tensor, treatment in unstacked:
         dim = treatment.output_dim
         if dim and tensor.ndim > 2:  # A matrix may stay transposed, but a convolution's inputs get flattened.
             tensor, dim = tensor.transpose(0, 1), 0

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, StateDict
 
-from optfactory._model.layouts import Layout, has_experts, output_dim, shape_fault
+from optfactory._model.layouts import Layout, has_experts, has_parts, output_dim, shape_fault
 from optfactory._runtime.discovery import DdpFinder
 from optfactory._runtime.engines import FSDP1_SHARDS
 from optfactory._runtime.needs import NEEDS, refuse_unmet
@@ -282,10 +282,11 @@ def _treatment_of(
         raise ValueError(f"{name} {fault[0]}. {fault[1]}")
     experts = has_experts(layout)
     treatment = Treatment(
-        output_dim(layout) - experts,
+        output_dim(layout) - experts - has_parts(layout),
         split if isinstance(split, int) else tuple(split),
         Iteration(tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]),
         group["adjust_lr_fn"] == "match_rms_adamw",
+        is_stack=has_parts(layout),
     )
     # A checkpoint or a user may have changed the group's split since the build.
     sizes = treatment.sizes(param.shape[output_dim(layout)])

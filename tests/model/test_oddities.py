@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch import nn
 
 from optfactory._model.inventory import take_inventory
 from optfactory._model.layouts import infer_layouts
@@ -38,6 +39,25 @@ def test_a_router_among_its_experts_is_no_expert():
     model = on_meta("jetmoe", num_hidden_layers=1)
     router = "layers.0.self_attention.experts.router.layer.weight"
     assert router in selected({"role": "router"}, model) - selected({"role": "expert"}, model)
+
+
+def test_a_router_is_found_beside_a_wrapper_of_its_experts():
+    wrapper = nn.ModuleDict({"inner_experts": nn.ModuleList(nn.Linear(8, 8) for _ in range(4))})
+    shared = nn.ModuleDict({"gate": nn.Linear(8, 1), "up": nn.Linear(8, 8)})
+    moe = nn.ModuleDict(
+        {"routed_experts": wrapper, "gate": nn.Linear(8, 4, bias=False), "shared_experts": shared}
+    )
+    assert selected({"role": "router"}, nn.ModuleDict({"moe": moe, "gate": nn.Linear(8, 8)})) == {
+        "moe.gate.weight"
+    }
+
+
+def test_a_projection_that_weighs_the_residual_stream_is_no_head():
+    layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(2))
+    model = nn.ModuleDict(
+        {"layers": layers, "output_res_proj": nn.Linear(8, 1), "lm_head": nn.Linear(8, 16, bias=False)}
+    )
+    assert selected({"role": "head"}, model) == {"lm_head.weight"}
 
 
 def test_a_projection_that_is_stored_by_heads_is_one_matrix():

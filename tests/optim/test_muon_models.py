@@ -72,6 +72,19 @@ def test_the_router_tells_the_order_of_experts_without_a_gate(up, layout):
     assert layouts(model) == {"experts.w1": layout, "experts.w2": layout}
 
 
+@pytest.mark.parametrize(("stacked", "layout"), [((2,), "experts_out_in"), ((3, 2), "experts_parts_out_in")])
+def test_each_matrix_that_a_linear_layer_stacks_is_its_own(stacked, layout):
+    model = nn.ModuleDict({"w13": nn.Linear(8, 12, bias=False)})
+    model.w13.weight = nn.Parameter(torch.zeros(*stacked, 12, 8, dtype=torch.float64))
+    found = updates(model, build_optimizer(model, config({"modules": "w13"})))["w13.weight"]
+    expected = torch.stack([exact_direction(matrix) for matrix in model.w13.weight.grad.flatten(0, -3)])
+    torch.testing.assert_close(found, 0.1 * 0.2 * 12**0.5 * expected.view_as(found))
+    assert [
+        json.loads(g["param_layouts"])
+        for g in build_optimizer(model, config({"modules": "w13"})).param_groups
+    ] == [{"w13.weight": layout}]
+
+
 def test_convolutions_of_any_dimension_are_flattened_along_their_outputs():
     kinds = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
     model = nn.ModuleDict({kind.__name__: kind(3, 4, 2) for kind in kinds}).double()
