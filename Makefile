@@ -8,6 +8,7 @@ ON_ALL_CORES = --numprocesses auto --maxprocesses 8 --dist loadfile
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test test-sweeps test-composer test-triton test-foundry test-deepspeed test-oldest test-newest
+.PHONY: test-torchtitan test-torchtitan-0.4
 .PHONY: lint test-install benchmark benchmark-muon gpu-check
 
 demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
@@ -39,6 +40,16 @@ test-foundry: .venv-foundry/ready
 test-deepspeed: .venv-deepspeed/ready
 	.venv-deepspeed/bin/python -m pytest -m "deepspeed or trl or hf_fsdp" \
 		$(addprefix tests/integrations/test_,deepspeed.py trl.py transformers.py accelerate.py) $(ARGS)
+
+# tests/conftest.py keeps these files from the other targets. 0.4 downloads a CUDA build of torch, so CI leaves it out.
+TORCHTITAN_TESTS = $(wildcard tests/*/test_torchtitan*.py)
+test-torchtitan test-torchtitan-0.4: export OMP_NUM_THREADS := 1
+
+test-torchtitan: .venv-torchtitan/ready
+	.venv-torchtitan/bin/python -m pytest $(TORCHTITAN_TESTS) tests/integrations/test_other_trainers.py $(ARGS)
+
+test-torchtitan-0.4: .venv-torchtitan-0.4/ready
+	.venv-torchtitan-0.4/bin/python -m pytest $(TORCHTITAN_TESTS) $(ARGS)
 
 # The two ends of the ranges in setup.py. Each downloads a CUDA build of torch, so CI leaves them out.
 test-oldest test-newest: test-%: .venv-%/ready
@@ -97,6 +108,17 @@ TORCH = torch==2.13.0
 .venv-benchmark/ready: setup.py requirements/benchmark.txt
 	$(VENV) $(TORCH)
 	DS_ACCELERATOR=cpu $(INSTALL) -r requirements/benchmark.txt -e ".[hf]"
+	touch $@
+
+# On several ranks, torchtitan 0.3 needs torch 2.14.
+.venv-torchtitan/ready: setup.py requirements/torchtitan.txt requirements/torchtitan-0.3.txt
+	$(VENV) torch==2.14.1 torchvision==0.29.1
+	$(INSTALL) -r requirements/torchtitan-0.3.txt -e ".[torchtitan]"
+	touch $@
+
+.venv-torchtitan-0.4/ready: setup.py requirements/torchtitan.txt requirements/torchtitan-0.4.txt
+	$(VENV)
+	$(INSTALL) -r requirements/torchtitan-0.4.txt -e ".[torchtitan]"
 	touch $@
 
 .venv-oldest/ready: override PYTHON = $(PYTHON310)

@@ -29,6 +29,8 @@ setup(
         "hf": ["transformers>=4.51", "accelerate>=1.1"],
         "lightning": ["lightning>=2.5"],
         "plot": ["matplotlib>=3.9"],
+        # The adapter follows how each release builds its optimizer.
+        "torchtitan": ["torchtitan>=0.3,<0.5"],
     },
     entry_points={
         "console_scripts": ["optfactory = optfactory._cli:main"],

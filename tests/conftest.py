@@ -11,6 +11,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These import what only the environments of `make test-torchtitan` have, and that names them.
+collect_ignore_glob = ["*/test_torchtitan*.py", "*/test_other_trainers.py"]
+
 # Folders, files and tests whose outcome depends on the release of torch, OmegaConf or Rich.
 DEPEND_ON_VERSIONS = (
     "tests/algorithms/test_elementwise.py",

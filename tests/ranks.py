@@ -27,7 +27,13 @@ PRELOADED = [
 ]
 """Imported once, by the process from which the ranks are forked."""
 
-PRELOADED_IF_IN_USE = ["lightning.pytorch", "transformers.trainer", "composer", "llmfoundry.command_utils"]
+PRELOADED_IF_IN_USE = [
+    "lightning.pytorch",
+    "transformers.trainer",
+    "composer",
+    "llmfoundry.command_utils",
+    "tests.integrations.titan",
+]
 
 
 def run_on_ranks(fn: Callable[..., Any], *args: Any, world_size: int = 2) -> list[Any]:

@@ -76,7 +76,7 @@ class DcpSession:
         optimizer.zero_grad()
         if _is_loading():  # DCP is about to pick out the saved state of whatever is trainable and has state.
             self._held.enter_context(all_stages_trainable(optimizer))
-            self._held.enter_context(_placeholders(optimizer, setup))
+            self._held.enter_context(placeholders(optimizer, setup))
             self._add_stand_in(optimizer)
             self._add_counters(optimizer, setup)
         return True
@@ -84,7 +84,7 @@ class DcpSession:
     def _add_counters(self, optimizer: Optimizer, setup: Setup) -> None:
         """The flat format hands back only the live groups' keys, to which some classes add in their first step."""
         for group in optimizer.param_groups:
-            for key, value in _keys_to_come(group, setup).items():
+            for key, value in keys_to_come(group, setup).items():
                 group[key] = value
                 self._held.callback(group.pop, key, None)
 
@@ -120,7 +120,7 @@ class DcpSession:
         with ExitStack() as during_save:
             if is_calling():
                 self._add_stand_in(optimizer)
-                (self._held if _is_loading() else during_save).enter_context(_placeholders(optimizer, setup))
+                (self._held if _is_loading() else during_save).enter_context(placeholders(optimizer, setup))
             saved = type(optimizer).state_dict(optimizer)
         if is_calling():
             saved = {**saved, "state": {key: _pack_lists(state) for key, state in saved["state"].items()}}
@@ -128,7 +128,7 @@ class DcpSession:
             add_records(saved, optimizer, setup)
         if is_calling():
             for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-                saved_group.update(_keys_to_come(group, setup) | saved_group)
+                saved_group.update(keys_to_come(group, setup) | saved_group)
                 if setup.pipeline:
                     # Under another split, one group holds parameters of several old parts, whose groups must agree.
                     record = GroupRecord((), run=run_record(group, setup))
@@ -191,7 +191,7 @@ def _ordinary_group(group: Group) -> Group:
 
 
 @contextmanager
-def _placeholders(optimizer: Optimizer, setup: Setup) -> Iterator[None]:
+def placeholders(optimizer: Optimizer, setup: Setup) -> Iterator[None]:
     added, state = {}, optimizer.state
     for group in optimizer.param_groups:
         names = group["param_names"] if is_named(group) else [""] * len(group["params"])
@@ -207,7 +207,7 @@ def _placeholders(optimizer: Optimizer, setup: Setup) -> Iterator[None]:
             state.pop(param, None)
 
 
-def _keys_to_come(group: Group, setup: Setup) -> Group:
+def keys_to_come(group: Group, setup: Setup) -> Group:
     """Placeholders for the keys that the class's first step will add to the group."""
     traits = setup.algorithms.traits(group)
     later = traits.keys_after_a_step if traits.writes_into_groups else {}

@@ -47,11 +47,12 @@ def _other_step_size(driver: Driver, saved: SavedProgress) -> str:
                 f"it was saved after {amount:,.6g} {unit}, with {key} {getattr(was, key):,}. That is now "
                 f"{getattr(now, key):,}, so its {steps:,} steps put the run at {steps / after:,.6g} {unit}."
             )
-            return (
-                CHECKPOINT.say(cause, f"To keep its place, use {_CALL.format(round(amount * after))}.")
-                if steps
-                else ""
+            way_out = (
+                f"To keep its place, resume with the old {key}."
+                if setup.runtime.restarts_with
+                else f"To keep its place, use {_CALL.format(round(amount * after))}."
             )
+            return CHECKPOINT.say(cause, way_out) if steps else ""
     return ""
 
 
@@ -90,7 +91,7 @@ def _other_schedule(driver: Driver, optimizer: Optimizer, saved: SavedProgress) 
             going_on = (
                 f"The run goes on from step {steps:,} under the config's{_at_rate(optimizer, name)}.{is_over}"
             )
-            return CHECKPOINT.say(cause, going_on, f"To start from its beginning, use {_CALL.format(0)}.")
+            return CHECKPOINT.say(cause, going_on, f"To start from its beginning, use {_restart(driver)}.")
     return ""
 
 
@@ -106,8 +107,12 @@ def _is_over(driver: Driver, saved: SavedProgress) -> str:
         return ""
     cause = f"it has taken {steps:,} steps, so the config's schedule of {total:,} is already over."
     return CHECKPOINT.say(
-        cause, f"Count those steps in total_steps, or start it again with {_CALL.format(0)}."
+        cause, f"Count those steps in total_steps, or start it again with {_restart(driver)}."
     )
+
+
+def _restart(driver: Driver) -> str:
+    return driver.setup.runtime.restarts_with or _CALL.format(0)
 
 
 def _at_rate(optimizer: Optimizer, name: str) -> str:

@@ -27,6 +27,8 @@ class Runtime:
     """If not, those that never train are left out of the groups."""
     not_ready: str = ""
     """While this is set, a step raises it as a `RuntimeError`."""
+    restarts_with: str = ""
+    """Where the user cannot call `load_optimizer_state`: the trainer's setting that starts the schedule anew."""
 
     def without_reader(self) -> Runtime:
         """For keeping once the length has been read, since the reader may hold on to the whole trainer."""

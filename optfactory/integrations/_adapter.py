@@ -6,7 +6,7 @@ An adapter states its trainer as a `Runtime`, builds with that, and asks an `Opt
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,9 +17,12 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from optfactory._algorithms.registry import borrowed_names, list_optimizers
 from optfactory._api import Config, block_of, build_block, plan_block
+from optfactory._checkpoint.per_parameter import as_template, flatten
 from optfactory._driver.api import all_stages_trainable, step_stats
 from optfactory._driver.features import needs_of, refuse_what_lacks
+from optfactory._driver.flat_loading import load_flat
 from optfactory._driver.methods import driven
+from optfactory._driver.rates import set_rate
 from optfactory._driver.resume_warnings import check_resumed_run
 from optfactory._explain.plan import Plan
 from optfactory._model.inventory import named_parameters
@@ -55,6 +58,7 @@ __all__ = [
     "borrowed_names",
     "build",
     "build_afresh",
+    "build_for_parts",
     "callers",
     "clipped_by",
     "ddp_detach",
@@ -128,6 +132,12 @@ def build(model: nn.Module, cfg: Config | Block, runtime: Runtime, name: str | N
     problems = Problems()
     block = block_of(name, cfg, None, problems) if name else block_of(cfg, None, None, problems)
     return build_block(model, block, problems, runtime)
+
+
+def build_for_parts(parts: Sequence[nn.Module], whole: nn.Module, cfg: Config, runtime: Runtime) -> Optimizer:
+    """For the parts of a pipeline that this rank holds. `whole` may be on the meta device."""
+    problems = Problems()
+    return build_block(list(parts), block_of(cfg, None, None, problems), problems, runtime, whole)
 
 
 class _WithMember(nn.Module):
@@ -248,6 +258,20 @@ class OptimizerView:
             name: float(g["lr"]) for name, g in zip(group_labels(groups), groups, strict=True) if "name" in g
         }
 
+    def rates_as_used(self) -> dict[str, float]:
+        """For the coming step, with the stage's scale. Of a group that is partly in a warm-up, the highest."""
+        plan, rates = self._driver.plan, self.rates()
+        if plan.scale == 1 and not plan.warming_up:
+            return rates
+        groups = self.optimizer.param_groups
+        names = {
+            label: {*g.get("param_names", ())} for label, g in zip(group_labels(groups), groups, strict=True)
+        }
+        never = self._driver.setup.timeline.never_trained
+        return {
+            label: rate * (plan.highest_scale(names[label] - never) or 1.0) for label, rate in rates.items()
+        }
+
     def restate(self, runtime: Runtime) -> None:
         """For what a trainer learns only after the build, such as the length of the run."""
         driver, problems = self._driver, Problems()
@@ -285,6 +309,24 @@ class OptimizerView:
     def restore_rates(self) -> None:
         """A scheduler sets the learning rates when it is made. This undoes that, for one that is then dropped."""
         self._driver.write_groups(self.optimizer)
+
+    def set_rates(self, rates: Sequence[float]) -> None:
+        """One for each group. Loading a scheduler's state does not write its learning rates."""
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            set_rate(group, rate)
+
+    def go_to_step(self, steps: int) -> None:
+        """Put the schedules and the stages where they are after so many steps."""
+        driver, setup = self._driver, self._driver.setup
+        driver.go_on_with(self.optimizer, setup, setup.timeline.after(steps, setup.length), driver.last_load)
+
+    def flat_state_dict(self, stored_under: str) -> dict[str, Any]:
+        """For a `Stateful` that `torch.distributed.checkpoint` saves and loads under the key `stored_under`."""
+        return as_template(flatten(self.optimizer, self._driver.setup), self.optimizer, stored_under)
+
+    def load_flat_state_dict(self, flat: Mapping[str, Any], takes_progress: bool) -> bool:
+        """State goes by name, and the config's settings win. Returns whether it has also set the run's progress."""
+        return load_flat(self._driver, self.optimizer, flat, takes_progress)
 
     def schedule_as_scheduler(self) -> LambdaLR:
         """For a trainer that takes over the schedule."""
