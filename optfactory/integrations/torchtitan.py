@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torchtitan.components.loss import ChunkedLossWrapper
+from torchtitan.tools.utils import set_default_dtype
 from torchtitan.trainer import Trainer
 
 from optfactory.integrations._adapter import (
@@ -85,7 +86,7 @@ class _Container(OptimizersContainer):  # type: ignore[misc]
             partial(_length, trainer, settings.lr_scheduler.total_steps), restarts_with=_RESTART
         )
         if is_pipeline:
-            with torch.device("meta"):
+            with torch.device("meta"), set_default_dtype(getattr(torch, trainer.config.training.dtype)):
                 whole = engine.model_config.build()
             optimizer = build_for_parts(model_parts, whole, config.block(), runtime)
         else:
