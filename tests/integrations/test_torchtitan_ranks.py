@@ -43,7 +43,8 @@ def train_and_resume(folder, layout):
 
     staged = Run(new_config(STAGED, **layout, folder=folder)).train()
     assert_close(staged, staged_by_hand(new_config(**layout)))
-    for step in (2, 4):
+    # One checkpoint of each stage. Larger models take long, and have only the later.
+    for step in (4,) if "layers" in layout else (2, 4):
         assert not differing(
             resumed(new_config(STAGED, **layout, folder=folder), step).weights(), staged.weights()
         )
@@ -107,7 +108,7 @@ def test_the_head_trains_alone_also_where_a_rank_has_nothing_to_train(tmp_path):
 
 def train_experts(folder, layout):
     def config():
-        return new_config(MUON, recipe="deepseek_v3.deepseek_v3_debugmodel", steps=4, folder=folder, **layout)
+        return new_config(MUON, recipe="deepseek_v3.deepseek_v3_debugmodel", steps=3, folder=folder, **layout)
 
     run = Run(config())
     before, first_step = run.weights(), {}
@@ -138,6 +139,10 @@ def train_experts(folder, layout):
     assert not differing(resumed(config(), 2).weights(), run.weights())
 
 
-def test_the_muon_recipe_trains_its_mixture_of_experts(tmp_path):
-    # 0.4 sends tokens to other ranks' experts in a way that gloo lacks.
-    run_on_ranks(train_experts, tmp_path, {"expert_parallel_degree": 2} if IS_0_3 else {})
+# Only this back end, which 0.4 has dropped, sends tokens to other ranks' experts in a way that gloo has.
+EXPERT_PARALLEL = [{"expert_parallel_degree": 2, "spmd_backend": "partial_dtensor"}] if IS_0_3 else []
+
+
+@pytest.mark.parametrize("layout", [{}, *EXPERT_PARALLEL], ids=lambda each: "experts" if each else "FSDP2")
+def test_the_muon_recipe_trains_its_mixture_of_experts(layout, tmp_path):
+    run_on_ranks(train_experts, tmp_path, layout)

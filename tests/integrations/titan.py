@@ -1,7 +1,6 @@
 """torchtitan's real `Trainer` on CPUs. What is replaced here is the device, the attention kernel and the data."""
 
 import importlib
-import os
 import warnings
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -196,7 +195,6 @@ class Run:
     """A `Trainer`, with what it logs. A `ConfigWarning` is an error, on other ranks too."""
 
     def __init__(self, config):
-        os.environ["LOCAL_RANK"] = str(dist.get_rank())
         if dist.get_world_size() > 1:
             warnings.simplefilter("error", ConfigWarning)
         self.trainer = config.build()
