@@ -8,7 +8,7 @@ ON_ALL_CORES = --numprocesses auto --maxprocesses 8 --dist loadfile
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test test-sweeps test-composer test-triton test-foundry test-deepspeed test-oldest test-newest
-.PHONY: test-device lint docs test-install benchmark benchmark-muon gpu-check
+.PHONY: test-device test-torchtitan test-torchtitan-0.4 lint docs test-install benchmark benchmark-muon gpu-check
 
 demo: .venv-demo/ready $(if $(MODEL),.venv-demo/ready-hf)
 	.venv-demo/bin/python -m examples.demo $(if $(MODEL),--model $(MODEL)) $(if $(CONFIG),--config $(CONFIG))
@@ -40,9 +40,19 @@ test-deepspeed: .venv-deepspeed/ready
 	.venv-deepspeed/bin/python -m pytest -m "deepspeed or trl or hf_fsdp" \
 		$(addprefix tests/integrations/test_,deepspeed.py trl.py transformers.py accelerate.py) $(ARGS)
 
-test-device: .venv-device/ready
-	.venv-device/bin/python -c "import tests.device.backend"
-	.venv-device/bin/python -m pytest $(ON_ALL_CORES) --dist worksteal tests/device $(ARGS)
+test-device: .venv-cuda/ready
+	.venv-cuda/bin/python -c "import tests.device.backend"
+	.venv-cuda/bin/python -m pytest $(ON_ALL_CORES) --dist worksteal tests/device $(ARGS)
+
+# tests/conftest.py keeps these files from the other targets. 0.4 downloads a CUDA build of torch, so CI leaves it out.
+TORCHTITAN_TESTS = $(wildcard tests/*/test_torchtitan*.py)
+test-torchtitan test-torchtitan-0.4: export OMP_NUM_THREADS := 1
+
+test-torchtitan: .venv-cuda/ready
+	.venv-cuda/bin/python -m pytest $(TORCHTITAN_TESTS) tests/integrations/test_other_trainers.py $(ARGS)
+
+test-torchtitan-0.4: .venv-torchtitan-0.4/ready
+	.venv-torchtitan-0.4/bin/python -m pytest $(TORCHTITAN_TESTS) $(ARGS)
 
 # The two ends of the ranges in setup.py. Each downloads a CUDA build of torch, so CI leaves them out.
 test-oldest test-newest: test-%: .venv-%/ready
@@ -102,14 +112,21 @@ TORCH = torch==2.13.0
 	DS_ACCELERATOR=cpu $(INSTALL) -r requirements/deepspeed.txt -e .
 	touch $@
 
-.venv-device/ready: setup.py requirements/device.txt
-	$(VENV) torch==2.14.1
-	$(INSTALL) -r requirements/device.txt -e .
-	touch $@
-
 .venv-benchmark/ready: setup.py requirements/benchmark.txt
 	$(VENV) $(TORCH)
 	DS_ACCELERATOR=cpu $(INSTALL) -r requirements/benchmark.txt -e ".[hf]"
+	touch $@
+
+# On several ranks, torchtitan 0.3 needs torch 2.14.
+# A CUDA build of torch is large, so the second device and torchtitan 0.3 share one.
+.venv-cuda/ready: setup.py $(addprefix requirements/,device.txt torchtitan.txt torchtitan-0.3.txt)
+	$(VENV) torch==2.14.1 torchvision==0.29.1
+	$(INSTALL) -r requirements/device.txt -r requirements/torchtitan-0.3.txt -e ".[torchtitan]"
+	touch $@
+
+.venv-torchtitan-0.4/ready: setup.py requirements/torchtitan.txt requirements/torchtitan-0.4.txt
+	$(VENV)
+	$(INSTALL) -r requirements/torchtitan-0.4.txt -e ".[torchtitan]"
 	touch $@
 
 .venv-oldest/ready: override PYTHON = $(PYTHON310)

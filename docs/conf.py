@@ -19,7 +19,7 @@ myst_heading_anchors = 3
 default_role = "code"
 smartquotes_action = "D"  # Only dashes, so that a quoted message can be searched for.
 
-autodoc_mock_imports = ["accelerate", "composer", "lightning", "transformers"]
+autodoc_mock_imports = ["accelerate", "composer", "lightning", "torchtitan", "transformers"]
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 toc_object_entries_show_parents = "hide"
