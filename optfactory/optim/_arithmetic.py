@@ -118,12 +118,30 @@ STEP_STRIDE = 0x9E3779B1
 """An element's counter is its index, plus this for each step."""
 
 
-def random_bits(counter: Tensor, weight: Tensor) -> Tensor:
-    """Sixteen random bits from a hash of an int32 counter. Mixing in `weight` makes them differ between tensors."""
+PLACE_STRIDE = 0x61C88646
+"""An even number close to 2**32 over the golden ratio squared, whose multiples lie far apart."""
+
+
+def hashed(counter: Tensor, weight: Tensor) -> Tensor:
+    """Thirty-two random bits from an int32 counter. Mixing in `weight` makes them differ between tensors."""
     bits = counter + to_bits(weight)
     bits = (bits ^ ((bits >> 16) & 0xFFFF)) * 0x21F0AAAD
-    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x735A2D97
-    return (bits >> 16) & 0xFFFF
+    return (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x735A2D97
+
+
+def random_bits(counter: Tensor, weight: Tensor) -> Tensor:
+    """Sixteen random bits for each element, from its own counter and weight."""
+    return (hashed(counter, weight) >> 16) & 0xFFFF
+
+
+def block_bits(first_hash: Tensor, place: Tensor) -> Tensor:
+    """Sixteen random bits for each `place` in a block of eight-bit state, from `hashed` of its first element.
+
+    That step is bound by arithmetic, and a hash for each element would add a sixth to its time on a CPU. Each place
+    multiplies the hash by an odd number of its own, so its bits are as uniform as the hash. Adding a number instead
+    would keep two places at the same distance in every step, and their rounding errors would be correlated.
+    """
+    return ((first_hash * (place * PLACE_STRIDE + 1)) >> 16) & 0xFFFF
 
 
 def nearest_bits(value: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from optfactory.optim import _codes
+from optfactory.optim._arithmetic import block_bits, hashed
 from optfactory.optim._codes import BLOCK, kind_of
 
 CODE_DTYPES = (torch.int8, torch.uint8)
@@ -52,6 +53,15 @@ def encode_into(key: str, codes: Tensor, scales: Tensor, moment: Tensor, noise: 
     noise = scale.new_full((), _HALF_A_STEP) if noise is None else _as_blocks(noise, scales)
     codes.copy_(_from_blocks(_codes.encode(blocks, scale[..., None], noise, kind), codes.shape))
     scales.copy_(scale.to(torch.int16).view(SCALE_DTYPE))
+
+
+def block_noise(counters: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    """Sixteen random bits for each element of a float32 `weight`, from the first counter and weight of its block."""
+    blocks = _as_blocks(counters, scales)
+    first_counters, first_weights = blocks[..., :1], weight.flatten(scales.ndim - 1)[..., ::BLOCK, None]
+    # Not `arange`: a pack pads a block with copies of its last element, which must get that element's bits.
+    places = blocks - first_counters
+    return _from_blocks(block_bits(hashed(first_counters, first_weights), places), weight.shape)
 
 
 def _as_blocks(tensor: Tensor, scales: Tensor) -> Tensor:

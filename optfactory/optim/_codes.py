@@ -12,7 +12,8 @@ A moment that is applied directly, like SGD's and Muon's, gets a linear code, wh
 Muon would magnify the error, since it raises a matrix's small singular values to the size of its large ones.
 For a linear code, the block's scale is the bfloat16 of one step.
 
-In every kind of code, 0 is zero and one code marks what is not finite. All other values and codes are called ordinary.
+In every kind of code, 0 is zero and one code marks what is not finite. Codes and values that need no special case
+are called ordinary: the finite ones, except for zero and what lies below the first step of a logarithmic code.
 """
 
 from __future__ import annotations
@@ -90,29 +91,36 @@ def encode(value: Tensor, scale: Tensor, noise: Tensor, kind: Kind) -> Tensor:
 
     Below the floor, a signed moment becomes zero and a square the smallest code, so the update can only shrink.
     """
-    code, size = encode_ordinary(value, scale, noise, kind), size_bits(value)
+    size = size_bits(value)
+    code = count_steps(size, scale, noise, kind)
     if kind == SQUARE:
-        code = where(size < INFINITY, where(size > 0, code, 0), SQUARE_NOT_FINITE)
+        code = where(size > 0, where(code > 1, code, 1), 0)
+        code = where(size < INFINITY, code, SQUARE_NOT_FINITE)
     else:
-        code = where(size < INFINITY, code, SIGNED_NOT_FINITE)
+        code = where(size < INFINITY, with_sign(where(code > 0, code, 0), value), SIGNED_NOT_FINITE)
     return code
 
 
 def encode_ordinary(value: Tensor, scale: Tensor, noise: Tensor, kind: Kind) -> Tensor:
-    size = size_bits(value)
+    """The same as `encode`, for a block that passes `has_ordinary_values`."""
+    code = count_steps(ordinary_size(value, kind), scale, noise, kind)
+    return code if kind == SQUARE else with_sign(code, value)
+
+
+def count_steps(size: Tensor, scale: Tensor, noise: Tensor, kind: Kind) -> Tensor:
+    """How many steps a size lies above its block's floor, which is negative if it lies below."""
     if kind == LINEAR:
         steps = divide(from_bits(size), from_bits(scale << 16))
-        code = (to_bits(steps + 128.0) - BITS_OF_128 + noise) >> 16
-        code = where(scale > 0, where(code < 127, code, 127), 0)
+        count = (to_bits(steps + 128.0) - BITS_OF_128 + noise) >> 16
+        count = where(scale > 0, where(count < 127, count, 127), 0)
     else:
         shift = (scale & 3) + FINEST
-        code = (size - ((scale >> 2) << FINEST) + (noise << (shift - 16))) >> shift
-    if kind == SQUARE:
-        code = where(code > 1, code, 1)
-    else:
-        code = where(code > 0, code, 0)
-        code = where(to_bits(value) < 0, 0 - code, code)
-    return code
+        count = (size - ((scale >> 2) << FINEST) + (noise << (shift - 16))) >> shift
+    return count
+
+
+def with_sign(count: Tensor, value: Tensor) -> Tensor:
+    return where(to_bits(value) < 0, 0 - count, count)
 
 
 def decode(code: Tensor, scale: Tensor, kind: Kind) -> Tensor:
@@ -134,5 +142,22 @@ def decode_ordinary(code: Tensor, scale: Tensor, kind: Kind) -> Tensor:
     return from_bits(bits if kind == SQUARE else bits | (code & SIGN_BIT))
 
 
+# What lets a kernel take `decode_ordinary` and `encode_ordinary` for a whole block.
+
+
 def is_ordinary(code: Tensor, kind: Kind) -> Tensor:
-    return (code != 0) & (code != (SQUARE_NOT_FINITE if kind == SQUARE else SIGNED_NOT_FINITE))
+    is_finite = code != (SQUARE_NOT_FINITE if kind == SQUARE else SIGNED_NOT_FINITE)
+    return is_finite if kind == LINEAR else is_finite & (code != 0)
+
+
+def ordinary_size(value: Tensor, kind: Kind) -> Tensor:
+    """`size_bits` for an ordinary value. A square has no sign to clear, and if it has one, the result is negative."""
+    return to_bits(value) if kind == SQUARE else size_bits(value)
+
+
+def has_ordinary_values(largest: Tensor, smallest: Tensor, scale: Tensor, kind: Kind) -> Tensor:
+    """Whether a block with these extremes of `ordinary_size` gets only ordinary codes, whatever the noise."""
+    answer = largest < INFINITY
+    if kind != LINEAR:
+        answer = answer & (smallest > 0) & (count_steps(smallest, scale, scale * 0, kind) > 0)
+    return answer

@@ -1,11 +1,11 @@
-"""The CPU kernel's loop for eight-bit state. It makes two passes over each block.
+"""The CPU kernel's loop for eight-bit state. It makes three passes over each block.
 
-A block's scale depends on all its new moments. So the first pass updates the weights and leaves the moments
-on the stack, and the second encodes them from there.
+A block's scale depends on all its new moments. So the first pass updates the weights and leaves the moments on the
+stack, the second finds their extremes, and the third encodes them. With the sixteen registers of AVX2, one loop
+that did all this for consecutive blocks would keep most of its variables in memory, and be slower.
 
-This loop is compute-bound, so it has a fast path for the usual case: a full block of finite, nonzero values.
-That path skips the tests for other values, and runs one block's second pass inside the next block's first,
-which hides the latency of square roots and divisions. Both paths give the same bits.
+This loop is compute-bound, so decoding and encoding each have a fast path for the usual case: a full block of what
+`_codes` calls ordinary. That path skips the special cases, and gives the same bits as the general one.
 """
 
 from __future__ import annotations
@@ -14,13 +14,16 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from llvmlite import ir
 from numba.core import cgutils
 
 from optfactory.optim import _codes
-from optfactory.optim._codes import BLOCK, INFINITY, SIZE_BITS, SQUARE
+from optfactory.optim._arithmetic import block_bits, hashed
+from optfactory.optim._codes import BLOCK, SQUARE
 from optfactory.optim._kernels.cpu_lanes import BYTE, FLOAT, HALF, INT, Lanes, on_lanes
 from optfactory.optim._kernels.cpu_loop import WIDTH, Loop
+
+Scales = dict[int, Lanes]
+"""A block's scale for each moment, by its column."""
 
 
 class BlockLoop(Loop):
@@ -29,12 +32,7 @@ class BlockLoop(Loop):
     def _walk(self, start: Any, stop: Any) -> None:
         builder, size = self.builder, start.type(BLOCK)
         self._moments = range(2, len(self.key.dtypes))
-        self._waiting = {at: cgutils.alloca_once(builder, FLOAT, BLOCK) for at in self._moments}
-        self._noise = cgutils.alloca_once(builder, INT, BLOCK)
-        # Of the block whose moments are on the stack.
-        self._last_first, self._last_length = (self._variable(start.type(0)) for _ in range(2))
-        self._last_scales = {at: self._variable(INT(0)) for at in self._moments}
-        self._last_is_ordinary = self._variable(cgutils.false_bit)
+        self._new_moments = {at: self._block_on_stack() for at in self._moments}
         padded = builder.mul(builder.udiv(builder.add(self.row_length, start.type(BLOCK - 1)), size), size)
         in_row = self._variable(builder.urem(start, padded))
         position = self._variable(
@@ -43,138 +41,156 @@ class BlockLoop(Loop):
         with self._counting(builder.udiv(start, size), builder.udiv(stop, size), 1) as block:
             left = builder.sub(self.row_length, builder.load(in_row))
             goes_on = builder.icmp_signed(">", left, size)
-            self._first = builder.load(position)
-            past = builder.add(self._first, builder.select(goes_on, size, left))
-            self._take_block(block, past)
-            builder.store(past, position)
+            first, length = builder.load(position), builder.select(goes_on, size, left)
+            self._take_block(block, first, length)
+            builder.store(builder.add(first, length), position)
             builder.store(
                 builder.select(goes_on, builder.add(builder.load(in_row), size), size.type(0)), in_row
             )
-        self._code_last_block()
 
-    def _take_block(self, block: Any, past: Any) -> None:
-        builder, length = self.builder, self.builder.sub(past, self._first)
-        places = {at: self._pointer(at + len(self._moments), HALF, block) for at in self._moments}
-        self._scales = {at: builder.zext(builder.load(place), INT) for at, place in places.items()}
-        self._quick = False
+    def _take_block(self, block: Any, first: Any, length: Any) -> None:
+        builder = self.builder
+        self._first, self._length = first, length
+        self._is_full = builder.icmp_signed("==", length, length.type(BLOCK))
+        self._scale_pointers = {
+            at: self._pointer(at + len(self._moments), HALF, block) for at in self._moments
+        }
+        self._old_scales = {
+            at: Lanes.load(builder, pointer, 1).cast("zext", INT)
+            for at, pointer in self._scale_pointers.items()
+        }
         if self.measures:
-            super()._walk(self._first, past)
+            self._take_any_codes()
             return
-        self._sizes = {at: self._new_bounds() for at in self._moments}
-        with builder.if_else(self._can_be_quick(length), likely=True) as (quick, careful):
-            with quick:
-                self._quick = True
-                with self._counting(length.type(0), length.type(BLOCK), WIDTH) as offset:
-                    self._take(builder.add(self._first, offset), WIDTH)
-            with careful:
-                self._quick = False
-                self._code_last_block()
-                super()._walk(self._first, past)
-        builder.store(self._first, self._last_first)
-        builder.store(length, self._last_length)
-        self._choose_scales(length)
-        for at, place in places.items():
-            builder.store(builder.trunc(builder.load(self._last_scales[at]), HALF), place)
+        first_weight = self._load(1, self._element(1, first), 1)
+        self._hash = on_lanes(hashed, self._counters(first, 1), first_weight)
+        with builder.if_else(self._has_ordinary_codes(), likely=True) as (fast, general):
+            with fast:
+                self._take_ordinary_codes()
+            with general:
+                self._pad_with_zeros()
+                self._take_any_codes()
+        scales, has_ordinary_values = self._scales_if_ordinary()
+        with builder.if_else(has_ordinary_values, likely=True) as (fast, general):
+            with fast:
+                self._encode_ordinary_values(scales)
+            with general:
+                self._encode_any_values()
 
-    def _can_be_quick(self, length: Any) -> Any:
+    # The first pass is `Loop._take`, with other ways to load and store a moment.
+
+    def _has_ordinary_codes(self) -> Any:
         builder, answer = self.builder, self._variable(cgutils.false_bit)
-        is_full = builder.icmp_signed("==", length, length.type(BLOCK))
-        with builder.if_then(builder.and_(is_full, builder.load(self._last_is_ordinary))):
-            codes = {
-                at: Lanes.load(builder, self._pointer(at, BYTE, self._first), BLOCK) for at in self._moments
-            }
+        with builder.if_then(self._is_full, likely=True):  # Otherwise the loads could pass the tensor's end.
+            codes = {at: Lanes.load(builder, self._element(at, self._first), BLOCK) for at in self._moments}
             tests = (on_lanes(_codes.is_ordinary, codes[at], self.key.code_kind(at)) for at in codes)
             builder.store(_all(tests), answer)
         return builder.load(answer)
 
-    def _choose_scales(self, length: Any) -> None:
-        """Choose the scales of the block on the stack. If it is full and ordinary, `_sizes` gives its bounds."""
-        builder = self.builder
-        sizes = {at: self._reduced(self._sizes[at]) for at in self._moments}
-        is_ordinary = builder.and_(
-            builder.icmp_signed("==", length, length.type(BLOCK)),
-            _all((largest < INFINITY) & (smallest > 0) for largest, smallest in sizes.values()),
-        )
-        builder.store(is_ordinary, self._last_is_ordinary)
-        with builder.if_else(is_ordinary, likely=True) as (ordinary, other):
-            with ordinary:
-                for at, extremes in sizes.items():
-                    largest, smallest = (size.cast("bitcast", FLOAT) for size in extremes)
-                    self._set_scale(
-                        at, on_lanes(_codes.upper_bound, largest), on_lanes(_codes.lower_bound, smallest)
-                    )
-            with other:
-                for at in self._moments:
-                    self._set_scale(at, *self._bounds_on_stack(at, length))
+    def _take_ordinary_codes(self) -> None:
+        self._decode = _codes.decode_ordinary
+        with self._counting(self._length.type(0), self._length.type(BLOCK), WIDTH) as offset:
+            self._take(self.builder.add(self._first, offset), WIDTH)
 
-    def _bounds_on_stack(self, column: int, length: Any) -> Sequence[Lanes]:
-        bounds = self._new_bounds()
-        for width, loop in self._vectors_then_rest(length.type(0), length):
-            with loop as offset:
-                value = Lanes.load(self.builder, self.builder.gep(self._waiting[column], [offset]), width)
-                if width == 1:
-                    value = Lanes.filled(
-                        self.builder, self.builder.extract_element(value.vector, INT(0)), WIDTH
-                    )
-                self._widen(bounds, on_lanes(_codes.upper_bound, value), on_lanes(_codes.lower_bound, value))
-        return self._reduced(bounds)
+    def _take_any_codes(self) -> None:
+        self._decode = _codes.decode
+        super()._walk(self._first, self.builder.add(self._first, self._length))
 
-    def _set_scale(self, column: int, upper: Lanes, lower: Lanes) -> None:
-        on_lanes(_codes.choose_scale, upper, lower, self.key.code_kind(column)).store(
-            self._last_scales[column]
-        )
-
-    def _code_last_block(self) -> None:
-        length = self.builder.load(self._last_length)
-        for width, loop in self._vectors_then_rest(length.type(0), length):
-            with loop as offset:
-                self._code(offset, width, _codes.encode)
-
-    def _code(self, offset: Any, width: int, encode: Callable[..., Any]) -> None:
-        builder = self.builder
-        index = builder.add(builder.load(self._last_first), offset)
-        noise = Lanes.load(builder, builder.gep(self._noise, [offset]), width)
-        for at in self._moments:
-            value = Lanes.load(builder, builder.gep(self._waiting[at], [offset]), width)
-            scale = Lanes.filled(builder, builder.load(self._last_scales[at]), width)
-            codes = on_lanes(encode, value, scale, noise, self.key.code_kind(at))
-            codes.cast("trunc", BYTE).store(self._pointer(at, BYTE, index))
+    def _pad_with_zeros(self) -> None:
+        """The second pass reads a full block, and zeros do not change a scale."""
+        with self.builder.if_then(self.builder.not_(self._is_full)):
+            for moment in self._new_moments.values():
+                Lanes.filled(self.builder, FLOAT(0), BLOCK).store(moment)
 
     def _load(self, column: int, pointer: Any, width: int) -> Lanes:
         lanes = super()._load(column, pointer, width)
         if column not in self._moments:
             return lanes
-        kind, scale = self.key.code_kind(column), Lanes.filled(self.builder, self._scales[column], width)
-        decode = _codes.decode_ordinary if self._quick else _codes.decode
-        value: Lanes = on_lanes(decode, lanes.cast("zext" if kind == SQUARE else "sext", INT), scale, kind)
+        kind, scale = self.key.code_kind(column), self._old_scales[column].repeated(width)
+        codes = lanes.cast("zext" if kind == SQUARE else "sext", INT)
+        value: Lanes = on_lanes(self._decode, codes, scale, kind)
         return value
+
+    def _noise(self, index: Any, weight: Lanes) -> Lanes:
+        return self._noise_at(self.builder.sub(index, self._first), weight.width)
 
     def _store_all(self, index: Any, pointers: Sequence[Any], values: Sequence[Lanes], noise: Lanes) -> None:
         super()._store_all(index, pointers[:1], values[:1], noise)
         offset = self.builder.sub(index, self._first)
-        if self._quick:
-            self._code(offset, WIDTH, _codes.encode_ordinary)
-        noise.store(self.builder.gep(self._noise, [offset]))
-        for at, value in zip(self._moments, values[1:], strict=True):
-            value.store(self.builder.gep(self._waiting[at], [offset]))
-            if value.width == WIDTH:  # Only full blocks use these bounds, and they have no scalar tail.
-                size = on_lanes(_codes.size_bits, value)
-                self._widen(self._sizes[at], size, size)
+        for moment, value in zip(self._new_moments.values(), values[1:], strict=True):
+            value.store(self.builder.gep(moment, [offset]))
 
-    # Bounds are two variables, for the largest and the smallest in each lane.
+    # The second pass.
 
-    def _new_bounds(self) -> Sequence[Any]:
-        return [self._variable(ir.VectorType(INT, WIDTH)(start)) for start in (0, SIZE_BITS)]
+    def _scales_if_ordinary(self) -> tuple[Scales, Any]:
+        """The new scales, and whether the block is full and ordinary. If it is not, they are of no use."""
+        scales, tests = {}, []
+        for at in self._moments:
+            kind = self.key.code_kind(at)
+            sizes = [on_lanes(_codes.ordinary_size, value, kind) for value in self._new_vectors(at)]
+            largest, smallest = _largest(sizes), _smallest(sizes)
+            scales[at] = self._scale(at, [largest.cast("bitcast", FLOAT)], [smallest.cast("bitcast", FLOAT)])
+            tests.append(on_lanes(_codes.has_ordinary_values, largest, smallest, scales[at], kind))
+        return scales, self.builder.and_(self._is_full, _all(tests))
 
-    def _widen(self, bounds: Sequence[Any], upper: Lanes, lower: Lanes) -> None:
-        upper.larger(self._read(bounds[0])).store(bounds[0])
-        lower.smaller(self._read(bounds[1])).store(bounds[1])
+    def _scale(self, column: int, highs: Sequence[Lanes], lows: Sequence[Lanes]) -> Lanes:
+        """The scale of a block whose largest value is among `highs`, and whose smallest is among `lows`."""
+        upper = _largest([on_lanes(_codes.upper_bound, value) for value in highs])
+        lower = _smallest([on_lanes(_codes.lower_bound, value) for value in lows])
+        scale: Lanes = on_lanes(_codes.choose_scale, upper, lower, self.key.code_kind(column))
+        return scale
 
-    def _reduced(self, bounds: Sequence[Any]) -> Sequence[Lanes]:
-        return self._read(bounds[0]).reduced("smax"), self._read(bounds[1]).reduced("smin")
+    def _new_vectors(self, column: int) -> list[Lanes]:
+        return [self._new_vector(column, INT(offset), WIDTH) for offset in range(0, BLOCK, WIDTH)]
 
-    def _read(self, variable: Any) -> Lanes:
-        return Lanes(self.builder, self.builder.load(variable))
+    # The third pass.
+
+    def _encode_ordinary_values(self, scales: Scales) -> None:
+        self._store_scales(scales)
+        for offset in range(0, BLOCK, WIDTH):  # Unrolled, so that the noise's multipliers are constants.
+            self._encode(_codes.encode_ordinary, scales, self._length.type(offset), WIDTH)
+
+    def _encode_any_values(self) -> None:
+        vectors = {at: self._new_vectors(at) for at in self._moments}
+        scales = {at: self._scale(at, values, values) for at, values in vectors.items()}
+        self._store_scales(scales)
+        for width, loop in self._vectors_then_rest(self._length.type(0), self._length):
+            with loop as offset:
+                self._encode(_codes.encode, scales, offset, width)
+
+    def _store_scales(self, scales: Scales) -> None:
+        for at, scale in scales.items():
+            scale.cast("trunc", HALF).store(self._scale_pointers[at])
+
+    def _encode(self, encode: Callable[..., Any], scales: Scales, offset: Any, width: int) -> None:
+        noise, index = self._noise_at(offset, width), self.builder.add(self._first, offset)
+        for at, scale in scales.items():
+            value = self._new_vector(at, offset, width)
+            codes = on_lanes(encode, value, scale.repeated(width), noise, self.key.code_kind(at))
+            codes.cast("trunc", BYTE).store(self._element(at, index))
+
+    # For all passes. An offset counts from the block's first element.
+
+    def _noise_at(self, offset: Any, width: int) -> Lanes:
+        places = Lanes.counting(self.builder, offset, width)
+        noise: Lanes = on_lanes(block_bits, self._hash.repeated(width), places)
+        return noise
+
+    def _new_vector(self, column: int, offset: Any, width: int) -> Lanes:
+        return Lanes.load(self.builder, self.builder.gep(self._new_moments[column], [offset]), width)
+
+    def _block_on_stack(self) -> Any:
+        pointer = cgutils.alloca_once(self.builder, FLOAT, BLOCK)
+        pointer.align = 64  # No vector then straddles two cache lines, nor does a register that is spilled.
+        return pointer
+
+
+def _largest(vectors: Sequence[Lanes]) -> Lanes:
+    return functools.reduce(Lanes.larger, vectors).reduced("smax")
+
+
+def _smallest(vectors: Sequence[Lanes]) -> Lanes:
+    return functools.reduce(Lanes.smaller, vectors).reduced("smin")
 
 
 def _all(tests: Iterable[Lanes]) -> Any:

@@ -73,6 +73,12 @@ class Lanes:
         return cls(builder, builder.shuffle_vector(first, blank, ir.VectorType(INT, width)(None)))
 
     @classmethod
+    def counting(cls, builder: Any, first: Any, width: int) -> Lanes:
+        """`first`, `first + 1` and so on, as int32, from an int64."""
+        offsets = cls(builder, ir.VectorType(INT, width)(list(range(width))))
+        return cls.filled(builder, builder.trunc(first, INT), width) + offsets
+
+    @classmethod
     def load(cls, builder: Any, pointer: Any, width: int) -> Lanes:
         """The `width` elements from `pointer` on."""
         address = builder.bitcast(pointer, ir.VectorType(pointer.type.pointee, width).as_pointer())
@@ -80,6 +86,10 @@ class Lanes:
 
     def store(self, pointer: Any) -> None:
         self.builder.store(self.vector, self.builder.bitcast(pointer, self.vector.type.as_pointer()), align=1)
+
+    def repeated(self, width: int) -> Lanes:
+        """The first lane, `width` times."""
+        return Lanes.filled(self.builder, self.builder.extract_element(self.vector, INT(0)), width)
 
     def like(self, other: Lanes | float) -> Lanes:
         """`other` as lanes of this type. A number stands for itself in each lane."""

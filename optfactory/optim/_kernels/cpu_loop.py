@@ -64,7 +64,7 @@ class Loop:
 
     def _take(self, index: Any, width: int) -> None:
         builder = self.builder
-        pointers = [self._pointer(at, _ELEMENTS[dtype], index) for at, dtype in enumerate(self.key.dtypes)]
+        pointers = [self._element(column, index) for column in range(len(self.key.dtypes))]
         values = [self._load(column, pointer, width) for column, pointer in enumerate(pointers)]
         coefficients = [Lanes.filled(builder, scalar, width) for scalar in self.coefficients]
         if self.measures:
@@ -72,20 +72,23 @@ class Loop:
             (Lanes(builder, builder.load(self._sums[width])) + value * value).store(self._sums[width])
             pointers = list(filter(value.depends_on, pointers))  # The other loads are compiled away.
         else:
-            noise = on_lanes(random_bits, self._counters(index, width), values[1])
-            self._store_all(
-                index, pointers[1:], on_lanes(self.key.formula.update, values, coefficients), noise
-            )
+            results = on_lanes(self.key.formula.update, values, coefficients)
+            self._store_all(index, pointers[1:], results, self._noise(index, values[1]))
         for pointer in pointers:
             prefetch(builder, builder.gep(pointer, [INT(AHEAD)]))
+
+    def _element(self, column: int, index: Any) -> Any:
+        return self._pointer(column, _ELEMENTS[self.key.dtypes[column]], index)
 
     def _pointer(self, column: int, element: Any, index: Any) -> Any:
         return self.builder.gep(self.builder.inttoptr(self.addresses[column], element.as_pointer()), [index])
 
+    def _noise(self, index: Any, weight: Lanes) -> Lanes:
+        noise: Lanes = on_lanes(random_bits, self._counters(index, weight.width), weight)
+        return noise
+
     def _counters(self, index: Any, width: int) -> Lanes:
-        first = self.builder.trunc(self.builder.add(self.seed, index), INT)
-        offsets = Lanes(self.builder, ir.VectorType(INT, width)(list(range(width))))
-        return Lanes.filled(self.builder, first, width) + offsets
+        return Lanes.counting(self.builder, self.builder.add(self.seed, index), width)
 
     def _load(self, column: int, pointer: Any, width: int) -> Lanes:
         lanes = Lanes.load(self.builder, pointer, width)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from optfactory.optim import _codes
+from optfactory.optim import _arithmetic, _codes
 from optfactory.optim._arithmetic import GRAD_SCALE
 from optfactory.optim._batch import KernelKey
 from optfactory.optim._blocks import CODE_DTYPES
@@ -54,8 +54,9 @@ def kernel(key: KernelKey, measures: bool) -> tuple[Any, str]:
     def columns_of(*dtypes: torch.dtype) -> int:
         return sum(1 << column for column, dtype in enumerate(key.dtypes) if dtype in dtypes)
 
+    in_source = vars(_arithmetic) | vars(_codes) | vars(cuda_tiles)
     constants = {
-        **{name: value for name, value in (vars(_codes) | vars(cuda_tiles)).items() if type(value) is int},
+        **{name: value for name, value in in_source.items() if type(value) is int},
         "MEASURES": measures,
         "STOCHASTIC": key.stochastic,
         "NARROW": columns_of(torch.bfloat16),

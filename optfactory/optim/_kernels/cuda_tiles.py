@@ -6,7 +6,7 @@ from typing import Any
 
 import triton.language as tl
 
-from optfactory.optim._arithmetic import nearest_bits, random_bits, upper_half
+from optfactory.optim._arithmetic import block_bits, hashed, nearest_bits, random_bits, upper_half
 from optfactory.optim._codes import BLOCK, SQUARE, choose_scale, decode, encode, lower_bound, upper_bound
 from optfactory.optim._kernels.table import ADDRESSES, CHUNK, FIRST_CHUNK, ROW_LENGTH, SEED, SPAN
 
@@ -72,7 +72,10 @@ def take_chunk(fields: Any, all_coefficients: Any, sums: Any, rows: Any, variant
 
 
 def _place(first: Any, size: Any, length: Any, in_row: Any, elements: tl.constexpr) -> Any:
-    """The offsets and the mask of a tile's elements, and those of its scales. With codes, a tile's rows are blocks."""
+    """The offsets and the mask of a tile's elements, those of its scales, and the offsets at which its blocks start.
+
+    With codes, a tile's rows are blocks. Without them, only the first two are used.
+    """
     if CODED:
         blocks = first // BLOCK + tl.arange(0, elements // BLOCK)[:, None]
         in_each = ((length + BLOCK - 1) // BLOCK).to(tl.int32)
@@ -83,25 +86,23 @@ def _place(first: Any, size: Any, length: Any, in_row: Any, elements: tl.constex
         if elements == TILE:  # They are multiples of 16 already. This shows it to the compiler.
             starts, counts = starts // 16 * 16, counts // 16 * 16
         inside = tl.arange(0, BLOCK)[None, :]
-        place = starts + inside, inside < counts, blocks, is_there
+        place = starts + inside, inside < counts, blocks, is_there, starts
     else:
         offsets = first + tl.arange(0, elements)
         mask = tl.full([elements], True, tl.int1) if elements == TILE else offsets < size
-        place = offsets, mask, offsets, mask
+        place = offsets, mask, offsets, mask, offsets
     return place
 
 
 def _take_tile(
     addresses: Any, scales: Any, coefficients: Any, seed: Any, place: Any, aligned: tl.constexpr
 ) -> Any:
-    offsets, mask, blocks, has_scale = place
+    offsets, mask, blocks, has_scale, starts = place
     pointers: Any = ()
     values: Any = ()
     for column in tl.static_range(COLUMNS):
         pointer = _pointer(addresses[column], column, aligned) + offsets
-        value = tl.load(pointer, mask)
-        if (NARROW >> column) & 1:
-            value = _from_bits(value.to(tl.int32) << 16)
+        value = _load(pointer, mask, column)
         if (CODED >> column) & 1:
             scale = tl.load(scales[column - 2] + blocks, has_scale).to(tl.int32)
             value = decode(value.to(tl.int32), scale, (CODE_KINDS >> 2 * column) & 3)
@@ -111,9 +112,13 @@ def _take_tile(
     if MEASURES:
         squares = tl.sum(tl.where(mask, results * results, 0.0))
     else:
-        if CODED:  # Several threads read each scale, and all must do so before it is overwritten.
+        if CODED:
+            first_weights = _load(_pointer(addresses[1], 1, aligned) + starts, has_scale, 1)
+            noise = block_bits(hashed(seed + starts, first_weights), tl.arange(0, BLOCK)[None, :])
+            # Several threads read a block's scales and first weight, and all must do so before they are overwritten.
             tl.debug_barrier()
-        noise = random_bits(seed + offsets, values[1])
+        else:
+            noise = random_bits(seed + offsets, values[1])
         for column in tl.static_range(1, COLUMNS):
             value = results[column - 1]
             if (NARROW >> column) & 1:
@@ -124,6 +129,13 @@ def _take_tile(
             tl.store(pointers[column], value, mask)
         squares = tl.zeros([], tl.float32)
     return squares
+
+
+def _load(pointer: Any, mask: Any, column: tl.constexpr) -> Any:
+    value = tl.load(pointer, mask)
+    if (NARROW >> column) & 1:
+        value = _from_bits(value.to(tl.int32) << 16)
+    return value
 
 
 def _pointer(address: Any, column: tl.constexpr, aligned: tl.constexpr) -> Any:

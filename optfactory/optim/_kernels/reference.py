@@ -11,7 +11,7 @@ from torch import Tensor
 from optfactory._torch_private import each_norm
 from optfactory.optim._arithmetic import Values, random_bits, upper_half
 from optfactory.optim._batch import Batch, Job, KernelKey, coefficient_rows
-from optfactory.optim._blocks import decoded, encode_into
+from optfactory.optim._blocks import block_noise, decoded, encode_into
 from optfactory.optim._codes import BLOCK
 from optfactory.optim._devices import sent_to
 from optfactory.optim._kernels.packs import Operands, Pack
@@ -127,7 +127,7 @@ def _parts(key: KernelKey, param: Operands, seed: int | None) -> Iterator[Operan
 
 def _update(batch: Batch, part: Operands) -> None:
     values = _loaded(batch, part)
-    noise = None if part.counters is None else random_bits(part.counters, values[1].float())
+    noise = _noise(part, values[1])
     results = batch.key.formula.update(values, part.coefficients)
     del values
     for moment, (target, value) in enumerate(zip(part.tensors[1:], results, strict=True), -1):
@@ -137,6 +137,14 @@ def _update(batch: Batch, part: Operands) -> None:
             target.copy_(upper_half(value, noise).to(torch.int16).view(torch.bfloat16))
         else:
             target.copy_(torch.view_as_complex(value.contiguous()) if target.is_complex() else value)
+
+
+def _noise(part: Operands, weight: Tensor) -> Tensor | None:
+    if part.counters is None:
+        return None
+    if part.scales:
+        return block_noise(part.counters, weight.float(), part.scales[0])
+    return random_bits(part.counters, weight.float())
 
 
 def _measure(batch: Batch, part: Operands) -> Tensor:
