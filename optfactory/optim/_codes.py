@@ -94,10 +94,12 @@ def encode(value: Tensor, scale: Tensor, noise: Tensor, kind: Kind) -> Tensor:
     size = size_bits(value)
     code = count_steps(size, scale, noise, kind)
     if kind == SQUARE:
-        code = where(size > 0, where(code > 1, code, 1), 0)
-        code = where(size < INFINITY, code, SQUARE_NOT_FINITE)
+        code = where(code > 1, code, 1)
+        code = where(size < INFINITY, where(size > 0, code, 0), SQUARE_NOT_FINITE)
     else:
-        code = where(size < INFINITY, with_sign(where(code > 0, code, 0), value), SIGNED_NOT_FINITE)
+        code = where(code > 0, code, 0)
+        code = with_sign(code, value)
+        code = where(size < INFINITY, code, SIGNED_NOT_FINITE)
     return code
 
 

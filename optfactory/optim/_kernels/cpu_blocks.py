@@ -19,7 +19,7 @@ from numba.core import cgutils
 from optfactory.optim import _codes
 from optfactory.optim._arithmetic import block_bits, hashed
 from optfactory.optim._codes import BLOCK, SQUARE
-from optfactory.optim._kernels.cpu_lanes import BYTE, FLOAT, HALF, INT, Lanes, on_lanes
+from optfactory.optim._kernels.cpu_lanes import BYTE, FLOAT, HALF, INT, Lanes, on_lanes, reload_later
 from optfactory.optim._kernels.cpu_loop import WIDTH, Loop
 
 Scales = dict[int, Lanes]
@@ -70,12 +70,8 @@ class BlockLoop(Loop):
             with general:
                 self._pad_with_zeros()
                 self._take_any_codes()
-        scales, has_ordinary_values = self._scales_if_ordinary()
-        with builder.if_else(has_ordinary_values, likely=True) as (fast, general):
-            with fast:
-                self._encode_ordinary_values(scales)
-            with general:
-                self._encode_any_values()
+        with builder.if_then(builder.not_(self._encode_if_ordinary())):
+            self._encode_any_values()
 
     # The first pass is `Loop._take`, with other ways to load and store a moment.
 
@@ -123,7 +119,7 @@ class BlockLoop(Loop):
     # The second pass.
 
     def _scales_if_ordinary(self) -> tuple[Scales, Any]:
-        """The new scales, and whether the block is full and ordinary. If it is not, they are of no use."""
+        """A full block's new scales, and whether its values are ordinary. If not, the scales are of no use."""
         scales, tests = {}, []
         for at in self._moments:
             kind = self.key.code_kind(at)
@@ -131,7 +127,7 @@ class BlockLoop(Loop):
             largest, smallest = _largest(sizes), _smallest(sizes)
             scales[at] = self._scale(at, [largest.cast("bitcast", FLOAT)], [smallest.cast("bitcast", FLOAT)])
             tests.append(on_lanes(_codes.has_ordinary_values, largest, smallest, scales[at], kind))
-        return scales, self.builder.and_(self._is_full, _all(tests))
+        return scales, _all(tests)
 
     def _scale(self, column: int, highs: Sequence[Lanes], lows: Sequence[Lanes]) -> Lanes:
         """The scale of a block whose largest value is among `highs`, and whose smallest is among `lows`."""
@@ -145,12 +141,21 @@ class BlockLoop(Loop):
 
     # The third pass.
 
-    def _encode_ordinary_values(self, scales: Scales) -> None:
-        self._store_scales(scales)
-        for offset in range(0, BLOCK, WIDTH):  # Unrolled, so that the noise's multipliers are constants.
-            self._encode(_codes.encode_ordinary, scales, self._length.type(offset), WIDTH)
+    def _encode_if_ordinary(self) -> Any:
+        """Take the fast path if the block allows it, and tell whether it did."""
+        builder, is_done = self.builder, self._variable(cgutils.false_bit)
+        with builder.if_then(self._is_full, likely=True):
+            scales, are_ordinary = self._scales_if_ordinary()
+            self._reload_moments()
+            with builder.if_then(are_ordinary, likely=True):
+                self._store_scales(scales)
+                for offset in range(0, BLOCK, WIDTH):  # Unrolled, so the noise's multipliers are constants.
+                    self._encode(_codes.encode_ordinary, scales, self._length.type(offset), WIDTH)
+            builder.store(are_ordinary, is_done)
+        return builder.load(is_done)
 
     def _encode_any_values(self) -> None:
+        self._reload_moments()
         vectors = {at: self._new_vectors(at) for at in self._moments}
         scales = {at: self._scale(at, values, values) for at, values in vectors.items()}
         self._store_scales(scales)
@@ -178,6 +183,11 @@ class BlockLoop(Loop):
 
     def _new_vector(self, column: int, offset: Any, width: int) -> Lanes:
         return Lanes.load(self.builder, self.builder.gep(self._new_moments[column], [offset]), width)
+
+    def _reload_moments(self) -> None:
+        """Otherwise LLVM shares loads between the passes, and has to spill a whole block of registers."""
+        for moment in self._new_moments.values():
+            reload_later(self.builder, moment)
 
     def _block_on_stack(self) -> Any:
         pointer = cgutils.alloca_once(self.builder, FLOAT, BLOCK)

@@ -139,6 +139,12 @@ def prefetch(builder: Any, pointer: Any) -> None:
     _call(builder, "llvm.prefetch", ir.VoidType(), *operands)
 
 
+def reload_later(builder: Any, pointer: Any) -> None:
+    """Make LLVM forget what it has loaded through `pointer`. This is empty assembly, which suits any processor."""
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type])
+    builder.asm(signature, "", "r,~{memory}", [pointer], side_effect=True)
+
+
 def _call(builder: Any, name: str, result: Any, *operands: Any) -> Any:
     signature = ir.FunctionType(result, [operand.type for operand in operands])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
