@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optfactory.optim import _moments
+from optfactory.optim import _codes, _moments
 from optfactory.optim._blocks import decoded, encode_into, scales_shape
 from tests.optim.cases import assert_same
 
@@ -57,6 +57,29 @@ def test_out_of_reach_a_first_moment_vanishes_and_a_square_stays_above_its_value
     _, tiny, zero = through_codes(values, "exp_avg_sq")[0, :3].tolist()
     assert tiny > 1e-30
     assert zero == 0
+
+
+@pytest.mark.parametrize("kind", [_codes.SQUARE, _codes.SIGNED, _codes.LINEAR])
+@pytest.mark.parametrize("share", [0, 0xFFFF])
+def test_the_short_forms_agree_with_the_general_ones_wherever_they_are_allowed(kind, share):
+    """Each block is a 1 and one other value, from far below the block's floor to not finite."""
+    sizes = torch.cat([2 ** torch.arange(-140, 4, 1 / 16), torch.tensor([0, torch.inf, torch.nan])])
+    others = torch.cat([sizes, -sizes])
+    values = torch.stack([others, torch.ones_like(others)])
+    scale = _codes.choose_scale(_codes.upper_bound(values).amax(0), _codes.lower_bound(values).amin(0), kind)
+    noise = torch.full_like(scale, share)
+    codes = _codes.encode(values, scale, noise, kind)
+
+    smallest, largest = _codes.ordinary_size(values, kind).aminmax(dim=0)
+    allowed = _codes.has_ordinary_values(largest, smallest, scale, kind)
+    assert allowed[(others > 1e-9) & others.isfinite()].all()
+    assert_same(_codes.encode_ordinary(values, scale, noise, kind)[:, allowed], codes[:, allowed])
+
+    allowed = _codes.is_ordinary(codes, kind)
+    assert allowed[1].all()
+    assert_same(
+        _codes.decode_ordinary(codes, scale, kind)[allowed], _codes.decode(codes, scale, kind)[allowed]
+    )
 
 
 @pytest.mark.parametrize(

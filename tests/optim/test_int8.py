@@ -8,6 +8,7 @@ from optfactory import optim
 from optfactory.optim import _moments, _slices
 from optfactory.optim._kernels.table import CHUNK
 from tests.optim.cases import VARIANTS, assert_same, maker, parameters, run, set_grads
+from tests.optim.conftest import Where
 
 CODED_VARIANTS = [variant for variant in VARIANTS if variant != "sgd"]
 SHAPES = [(3, 128), (2, 300), (5, 33), (4, 8, 3, 3), (2, 3, 64), (200,), (40, 8), (0, 64)]
@@ -61,10 +62,10 @@ def test_fused_and_reference_agree_across_chunks_and_slices(device, monkeypatch)
 
 
 @pytest.mark.parametrize("variant", ["momentum", "amsgrad"])
-@pytest.mark.parametrize("odd", [0.0, torch.nan, torch.inf])
+@pytest.mark.parametrize("odd", [0.0, 1e-15, torch.nan, torch.inf])
 @pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning")  # NumPy, under Triton's interpreter
 def test_fused_and_reference_agree_where_odd_values_come_between_ordinary_blocks(device, variant, odd):
-    """The CPU kernel picks its way through a block by that block's codes and the last block's moments."""
+    """The CPU kernel picks its way through a block by its old codes and by its new moments."""
     results = []
     for backend in ("fused", "reference"):
         params = parameters([(4, 512), (3, 300)], device=device)
@@ -106,6 +107,19 @@ def test_gradients_decades_apart_in_one_block_never_blow_the_update_up(where, de
     assert ratios.max() < 1.1
     assert ratios[sizes > 1e-7].min() > 0.9
     assert coded.abs().max() < 1.25 * exact.abs().max()
+
+
+@pytest.mark.parametrize(("decades", "least", "most"), [(0, 0, 0.005), (7, 0.02, 0.04)])
+def test_the_noise_of_a_slow_second_moment_makes_steps_a_little_larger(decades, least, most):
+    """The moment has no bias, but the step divides by its root, which adds 3/8 of its relative variance."""
+    gradients = (noise(600, 32, 128) + 1) * torch.logspace(0, -decades, 128)
+    where = Where("auto", "cpu")
+    optimizer, exact, coded = pair_of_runs(where, gradients, betas=(0.9, 0.999), eps=1e-30)
+    ratios = moment(optimizer, coded) / moment(optimizer, exact)
+    assert ratios.mean().item() == pytest.approx(1, abs=0.015)
+    excess = ratios.rsqrt().mean().item() - 1
+    assert excess == pytest.approx(3 / 8 * ratios.var().item(), abs=0.008)
+    assert least < (coded.sum() / exact.sum()).item() - 1 < most
 
 
 def test_a_slow_second_moment_still_forgets_and_still_learns(where):
