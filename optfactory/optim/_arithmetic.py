@@ -137,9 +137,9 @@ def random_bits(counter: Tensor, weight: Tensor) -> Tensor:
 def block_bits(first_hash: Tensor, place: Tensor) -> Tensor:
     """Sixteen random bits for each `place` in a block of eight-bit state, from `hashed` of its first element.
 
-    That step is bound by arithmetic, and a hash for each element would add about a sixth to its time on a CPU. Each place
-    multiplies the hash by an odd number of its own, so its bits are as uniform as the hash. Adding a number instead
-    would keep two places at the same distance in every step, and their rounding errors would be correlated.
+    That step is bound by arithmetic, and a hash for each element would add about a sixth to its time on a CPU.
+    Each place multiplies the hash by an odd number of its own, so its bits are as uniform as the hash. Adding a
+    number instead would keep two places the same distance apart in every step, and correlate their rounding errors.
     """
     return ((first_hash * (place * PLACE_STRIDE + 1)) >> 16) & 0xFFFF
 

@@ -7,6 +7,7 @@ Adam a second moment of zero, or a first moment far too large, wherever gradient
 Each block takes the finest of four steps with which its codes reach from its smallest element to its largest:
 32, 16, 8 or 4 to an octave. Steps start at powers of two, between which the bits are linear in the value, so
 stochastic rounding has no bias. The block's scale is the bfloat16 of its floor, with the step in the last two bits.
+Adam's step does have a bias, since it divides by the root of a noisy moment: up to 3% with the coarsest step.
 
 A moment that is applied directly, like SGD's and Muon's, gets a linear code, whose total error is a quarter as large.
 Muon would magnify the error, since it raises a matrix's small singular values to the size of its large ones.

@@ -51,6 +51,20 @@ def test_stochastic_rounding_has_no_bias(key, atol):
     )
 
 
+@pytest.mark.parametrize(
+    ("key", "codes", "scale", "values"),
+    [
+        ("exp_avg", [127, -110, 35, 0, -128], 0x3852, [3, -0.6875, 2**-10, 0, torch.nan]),
+        ("exp_avg_sq", [254, 220, 70, 0, 255], 0x3851, [3, 0.6875, 2**-10, 0, torch.inf]),
+        ("momentum_buffer", [127, -30, 0, -128], 0x3CC2, [3.007568359375, -0.71044921875, 0, torch.nan]),
+    ],
+)
+def test_stored_codes_keep_their_meaning(key, codes, scale, values):
+    codes = torch.tensor([codes], dtype=_moments._code_dtype(key))
+    scales = torch.tensor([[scale]], dtype=torch.int16).view(torch.bfloat16)
+    assert_same(decoded(key, codes, scales), torch.tensor([values]))
+
+
 def test_out_of_reach_a_first_moment_vanishes_and_a_square_stays_above_its_value():
     values = torch.tensor([[1.0, 1e-30, 0.0, *[0.5] * 29]])
     assert through_codes(values, "exp_avg")[0, :3].tolist() == [1, 0, 0]
