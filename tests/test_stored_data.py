@@ -71,7 +71,8 @@ CONFIGS = {
 }
 SINCE = {"curves": (0, 3, 0)}
 # Other processors round Muon's products, and with them eight-bit codes, in other ways. A step moves a weight by 1e-2.
-TOLERANCES = {"int8": 5e-4, "muon": 2e-3}
+# Other rounding noise than the samples had moves AdamW's weights by up to 1.3e-3, and losing its codes by 3e-2.
+TOLERANCES = {"int8": 2e-3, "muon": 2e-3}
 FOLDERS = [path for path in sorted(Path(__file__).with_name("samples").iterdir()) if path.name != "0.1.0"]
 every_sample = pytest.mark.parametrize(
     ("folder", "name"),
