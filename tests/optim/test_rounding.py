@@ -110,9 +110,9 @@ def largest_correlation(samples):
 
 
 @pytest.mark.parametrize("share", [0.02, 0.5, 0.85])
-def test_each_place_in_a_block_moves_by_its_share_and_regardless_of_any_other(where, share):
-    weight = ones((4096, 128), where.device)
-    DecoupledLionW([weight], lr=share * 2**-8, state_dtype="int8", backend=where.backend).step()
+def test_each_place_in_a_block_moves_by_its_share_and_regardless_of_any_other(device, share):
+    weight = ones((4096, 128), device)
+    DecoupledLionW([weight], lr=share * 2**-8, state_dtype="int8").step()
     moved = (weight < 1).double()
     deviation = (share * (1 - share) / 4096) ** 0.5
     assert (moved.mean(0) - share).abs().max() < 4.5 * deviation
