@@ -44,7 +44,8 @@ __all__ = ["configure_optimizer"]
 
 _RESTART = 'exclude_from_loading=["lr_scheduler"] in the config of the checkpointer'
 _READS_GRADIENTS = Obstacle(
-    "torchtitan may run several backward passes in a step, and reads all the gradients after them.", "Leave it out."
+    "torchtitan may run several backward passes in a step, and reads all the gradients after them.",
+    "Leave it out.",
 )
 
 

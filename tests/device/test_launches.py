@@ -30,6 +30,11 @@ ROWS = {
     "without Triton, in float32": (OURS, None, False, 2),
     "without Triton, in bfloat16": (OURS, BF16, False, 2),
     "without Triton, in bfloat16 with int8 state": (OURS | INT8, BF16, False, 2),
+    "large weights, torch's AdamW": (TORCHS, None, True, 2),
+    "large weights, our AdamW": (OURS, None, True, 2),
+    "large weights without Triton, in float32": (OURS, None, False, 2),
+    "large weights without Triton, in bfloat16": (OURS, BF16, False, 2),
+    "large weights without Triton, in bfloat16 with int8 state": (OURS | INT8, BF16, False, 2),
 }
 
 
@@ -37,7 +42,7 @@ ROWS = {
 def test_the_counts_in_the_manual(row):
     cfg, dtype, has_triton, step = ROWS[row]
     backend.use_triton(has_triton)
-    counts = cost(linears(dtype=dtype), cfg, step)
+    counts = cost(linears(*(24, 768) if row.startswith("large") else (), dtype=dtype), cfg, step)
     manual = (Path(__file__).parents[2] / "docs" / "benchmarks.md").read_text()
     assert re.findall(rf"^\| {re.escape(row)} \| (\d+) \| (\d+) \|$", manual, re.MULTILINE) == [
         (str(counts["launch"]), str(counts["sync"]))
