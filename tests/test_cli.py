@@ -49,7 +49,7 @@ def test_files_and_overrides_stand_before_or_after_the_options(explain, write):
 def test_ranks_adds_the_memory_of_one_rank(explain, capsys):
     title, _, row = explain(*MODEL, "--ranks", 4)[1].splitlines()[-3:]
     assert "one of 4 fully sharded ranks" in title
-    assert row.split()[::2] == ["5.9", "5.9", "11.7", "23.4"]
+    assert row.split()[::2] == ["5.9", "5.9", "11.7", "5.1", "28.5"]
     whole = json.loads(explain(*MODEL, "--ranks", 4, "--json")[1])
     assert (whole["memory"][0]["weights"], whole["memory_of_a_rank"][0]["weights"]) == (24000, 6000)
     with pytest.raises(SystemExit):

@@ -32,7 +32,8 @@ def take_rows(optimizer: Optimizer, planned: Mapping[str, Sequence[RowRun]], els
             if param is not None and is_flat_shard(param):
                 refuse_unmet({f"rows of {name}": NEEDS["rows"]}, FSDP1_SHARDS)
             raise RuntimeError(
-                f"The config selects rows of {printable(name)}, which the optimizer no longer holds in its own shape."
+                f"The config selects rows of {printable(name)}, which the optimizer no longer holds in its own shape. "
+                "If it was resized, build the optimizer after that."
             )
     require_memory(optimizer, params)
     rows = {

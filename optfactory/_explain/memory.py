@@ -94,6 +94,11 @@ class Memory:
             of_steps += [traits.temporaries(alike, getattr(torch, dtype)) for dtype, alike in shapes.items()]
         return copies + max(of_steps)
 
+    def beyond_the_table(self) -> int:
+        """What the end of an ordinary backward pass needs for the two parts of each tied weight's gradient."""
+        trained = set[int]().union(*(stage.trainable for stage in self._decisions.stages))
+        return 0 if self._steps_in_backward else 2 * self._bytes(filter(self._is_tied, trained))
+
     def plain(self) -> list[dict[str, Any]]:
         return [stage._asdict() for stage in self.by_stage()]
 

@@ -82,12 +82,14 @@ def memory_section(memory: Memory) -> Section:
     where = f" on one of {memory.ranks:,} fully sharded ranks" if memory.ranks > 1 else ""
     header = ("stage", "weights", "gradients", "state", "temporaries", "total")
     rows = [(printable(name), *map(_bytes, (*sizes, known_sum(sizes)))) for name, *sizes in memory.by_stage()]
+    tied = memory.beyond_the_table()
     first = 0 if rows[0][0] else 1  # Without stages, the one row needs no name.
     return Section(
         f"Memory{where}, without activations",
         header[first:],
         tuple(row[first:] for row in rows),
         tuple(range(1 - first, 6 - first)),
+        (f"For a moment, backward needs {_bytes(tied)} more for tied weights.",) if tied else (),
     )
 
 

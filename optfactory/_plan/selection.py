@@ -185,7 +185,7 @@ class ParamIndex:
                 has = f"{info.name} has {count(length, 'row')}" + (f" (0-{length - 1})" if length else "")
                 raise span.place.error(
                     f"{quoted(span.text)} is out of range: {has}.",
-                    "Narrow the selector to the parameters that are meant.",
+                    "Narrow the selector to the parameters that are meant. For new tokens, resize the model first.",
                 )
         spans = [_from_the_start(span, length) for span in selector.rows] or [(0, length - 1)]
         return functools.reduce(operator.or_, (rows_from_to(first, last) for first, last in spans))
@@ -254,7 +254,8 @@ class ParamIndex:
                 embedding = self._params[min(self._tied_heads)].embedding_names[0]
                 return (
                     f"The head is tied to {embedding}, and an embedding is never a task_head. "
-                    f"To select both, write role: [embedding, head]. {roles}"
+                    f"To select both, write role: [embedding, head], which also selects position tables, or name "
+                    f"it under modules. {roles}"
                 )
             return roles
         return "All keys of a selector must hold at once." if len(selector.terms()) > 1 else ""

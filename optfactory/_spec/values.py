@@ -210,6 +210,8 @@ def unknown_key(key: str, node: Node, known: Iterable[str], what: str = "a known
         hint = "A comma ends a value inside braces. Write thousands as 1_000, and a fraction with a decimal point."
     elif node.value is None and re.fullmatch(r"[0-9.eE+-]+", key):
         hint = "A comma ends a value inside braces: write a decimal point, or put the whole value in quotes."
+    elif key in ("min_lr", "lr_min", "eta_min", "min_lr_ratio", "alpha_f") and "floor" in known:
+        hint = "Write floor, which is the share of the rate at the end: 0.1 is a tenth."
     else:
         hint = did_you_mean(nearest(key, known)) or f"Known here: {', '.join(known)}."
     return node.place.error(f"{quoted(key)} is not {what}.", hint)

@@ -242,3 +242,9 @@ def test_the_state_of_another_librarys_class_is_sized_at_the_real_shapes():
 def test_quantised_state_has_no_guessed_size():
     found = plan(torch.nn.Linear(256, 256), name="torchao.optim.AdamW8bit")
     assert "Optimizer state: unknown" in str(found)
+
+
+def test_the_memory_that_backward_needs_for_a_tied_weight_is_told():
+    assert "backward needs 2.0 KiB more" in str(plan(Decoder(1, tied=True)))
+    assert "backward needs" not in str(plan(Decoder(1, tied=True), step_in_backward=True))
+    assert "backward needs" not in str(plan(Decoder(1)))

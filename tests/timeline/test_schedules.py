@@ -9,6 +9,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from optfactory import (
+    ConfigError,
     ConfigWarning,
     build_optimizer,
     current_stage,
@@ -291,3 +292,10 @@ def test_a_longer_run_says_so_if_blocks_lose_their_turn():
     same.load_state_dict(short.state_dict())
     with pytest.warns(ConfigWarning, match=r"layers\.0.* are frozen again"):
         long.load_state_dict(short.state_dict())
+
+
+def test_another_librarys_word_for_the_floor_is_pointed_to_it():
+    with pytest.raises(ConfigError, match="Write floor"):
+        build_optimizer(
+            torch.nn.Linear(2, 2), {"name": "sgd", "schedule": {"name": "cosine", "min_lr": 1e-6}}
+        )
