@@ -65,15 +65,15 @@ class StepInBackward(Control):
         _remove(self._handles)
         params = [p for group in optimizer.param_groups for p in group["params"] if not is_lazy(p)]
         remove_hooks(params)
-        uses = (
-            Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False)) if model else Counter()
-        )
+        named = [] if model is None else model.named_parameters(remove_duplicate=False)
+        uses = Counter(id(param) for _, param in named)
         trainable = [param for param in params if param.requires_grad]
         self._optimizer, self._update = weakref.ref(optimizer), update
         self._deferred = {
             id(p) for p in trainable if waits_for_the_end(p.shape, uses[id(p)] > 1, is_dtensor(p))
         }
-        self._enough = elements_to_gather(sum(param.numel() for param in trainable))
+        everything = params if model is None else model.parameters()
+        self._enough = elements_to_gather(sum(p.numel() for p in everything if not is_lazy(p)))
         self._expected = len(trainable) - len(self._deferred)
         # The garbage collector does not see hooks, so a strong reference in one would keep the model alive.
         hook = functools.partial(_on_gradient, weakref.ref(self))

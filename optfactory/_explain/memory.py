@@ -68,7 +68,7 @@ class Memory:
         at_the_end = {
             at for at in trainable if waits_for_the_end(infos[at].shape, self._is_tied(at), self.ranks > 1)
         }
-        enough = elements_to_gather(sum(math.prod(infos[at].shape) for at in trainable))
+        enough = elements_to_gather(sum(math.prod(info.shape) for info in infos))
         updates: list[set[int]] = [set()]
         elements = 0
         for at in sorted(trainable - at_the_end, key=lambda at: (infos[at].use_order, at), reverse=True):

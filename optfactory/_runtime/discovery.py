@@ -139,7 +139,8 @@ def find_unshared(params: Sequence[Tensor], model: nn.Module | None) -> Unshared
     if not is_distributed() or dist.get_world_size() == 1:
         return None
     plain = {param for param in params if not is_dtensor(param)}
-    meshes = {p: mesh for p, mesh in fsdp2_ignored(model).items() if p in plain} if plain and model else {}
+    ignored = fsdp2_ignored(model) if plain and model is not None else {}
+    meshes = {param: mesh for param, mesh in ignored.items() if param in plain}
     if meshes:
         mesh = next(meshes[param] for param in params if param in meshes)
         return Unshared(frozenset(map(id, meshes)), tuple(mesh.get_all_groups()))

@@ -19,9 +19,12 @@ _MEMBERS = ("params", "param_names")
 _CONSTANTS = frozenset({bool, float, int, str, tuple, NoneType})
 
 
-def elements_to_gather(trainable_elements: int) -> int:
-    """In backward, gradients wait until they have this many elements, since each call has a fixed cost."""
-    return min(trainable_elements // 16, 1 << 22)
+def elements_to_gather(model_elements: int) -> int:
+    """In backward, gradients wait until they have this many elements, since each call has a fixed cost.
+
+    `model_elements` includes frozen weights, beside which the gradients of an adapter hardly count.
+    """
+    return min(model_elements // 16, 1 << 22)
 
 
 def waits_for_the_end(shape: Sequence[int], is_tied: bool, is_sharded: bool) -> bool:
