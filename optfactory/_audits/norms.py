@@ -51,12 +51,13 @@ class NormAudit(Audit):
         }
         names = {id(param): name for name, (param, _) in grads.items()}
         self._squares = dict.fromkeys(grads, 0.0)
-        for owners, values in measure(*zip(*grads.values(), strict=True)) if grads else ():
+        if not grads:
+            return
+        for owners, values in measure(*zip(*grads.values(), strict=True)):
             for owner, value in zip(owners, values.tolist(), strict=True):
                 self._squares[names[owner]] += value
-        if grads:
-            self._key = f"optfactory/norms/{view.progress.steps}/{min(view.setup.algorithms.constructors)}"
-            default_store().set(f"{self._key}/{dist.get_rank()}", json.dumps(self._squares))
+        self._key = f"optfactory/norms/{view.progress.steps}/{min(view.setup.algorithms.constructors)}"
+        default_store().set(f"{self._key}/{dist.get_rank()}", json.dumps(self._squares))
 
 
 def _rank_before() -> int:

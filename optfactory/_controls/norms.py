@@ -98,12 +98,11 @@ def group_norms(
     of_unshared: dict[str, list[int]] = {label: [] for label in labels}
     for label, group in zip(labels, groups, strict=True):
         for param in group["params"]:
-            _, members = alike.setdefault(
-                (label, copies.get(id(param), 1), sharding_groups(param)), (param, [])
-            )
-            (of_unshared[label] if unshared and id(param) in unshared.ids else members).extend(
-                places[id(param)]
-            )
+            key = label, copies.get(id(param), 1), sharding_groups(param)
+            _, members = alike.setdefault(key, (param, []))
+            if unshared and id(param) in unshared.ids:
+                members = of_unshared[label]
+            members += places[id(param)]
     squares = _sums(values, [members for _, members in alike.values()])
     squares = sum_over_shards(squares, [param for param, _ in alike.values()])
     if pipeline:

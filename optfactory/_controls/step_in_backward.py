@@ -40,7 +40,7 @@ class _Queue:
 
 def remove_hooks(params: Sequence[Tensor]) -> None:
     """A new optimizer takes these parameters over, though an earlier one may not have been collected yet."""
-    for param in params if _hooks else ():
+    for param in params:
         if handle := _hooks.pop(param, None):
             handle.remove()
 
@@ -120,6 +120,11 @@ class StepInBackward(Control):
             torch.accelerator.current_stream().synchronize()
         try:
             self._update(optimizer, params)
+        except BaseException:
+            # The backward pass ends here. A second gradient that is still queued would have `step()` raise as well.
+            while self._queues:
+                params += self._queues.popitem()[1].params.values()
+            raise
         finally:
             for param in params:
                 param.grad = None

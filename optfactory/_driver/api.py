@@ -50,6 +50,11 @@ def set_stage(optimizer: Optimizer, name: str) -> None:
     require_stage(timeline, name, Place("set_stage"))
     if name == driver.progress.stage:
         set_flags(optimizer, driver.model, driver.setup, driver.plan.frozen, bool(driver.forcing))
+    elif driver.has_begun_step:
+        raise Place("set_stage").error(
+            "under step_in_backward, backward() has already taken this step in the present stage.",
+            "Call it after step().",
+        )
     else:
         driver.move_to(optimizer, timeline.enter(driver.progress, name, driver.setup.length))
 
@@ -204,9 +209,7 @@ def step_stats(optimizer: Optimizer) -> dict[str, float]:
     """
     driver = driven(optimizer)[1]
     stats = {key: value for control in driver.controls.values() for key, value in control.stats.items()}
-    may_skip, skipped = (
-        any(control.may_skip for control in driver.controls.values()),
-        driver.progress.skipped_steps,
-    )
+    may_skip = any(control.may_skip for control in driver.controls.values())
+    skipped = driver.progress.skipped_steps
     has_count = stats or skipped or (may_skip and "monitor_every" not in driver.controls)
     return stats | {"skipped_steps": skipped} if has_count else {}

@@ -23,7 +23,7 @@ class BegunStep:
 
     def only(self, optimizer: Optimizer, params: Sequence[Tensor]) -> AbstractContextManager[None]:
         """A block in which the groups hold just these parameters. Raises if one has moved in this step already."""
-        if moved := set(self._parts.not_waiting(params)):
+        if moved := set(self._parts.already_stepped(params)):
             names = [name for name, param, _ in entries(optimizer) if param in moved]
             raise RuntimeError(
                 f"step_in_backward: {some(names)} got a second gradient before step(), and would move twice. "
@@ -34,7 +34,7 @@ class BegunStep:
         return self._parts.only(optimizer, params)
 
     def finish(self, optimizer: Optimizer) -> list[Finding]:
-        has_late_rates = self._rates != _rates(optimizer)
+        has_late_rates = self._rates != _rates(optimizer)[: len(self._rates)]
         self._parts.finish(optimizer)
         message = (
             "step_in_backward: the learning rate was changed between backward() and step(), when the weights had "

@@ -128,10 +128,8 @@ def _resume(
         )
         saved = _with_estimated_count(saved, state_dict, warns)
     for key, control in driver.controls.items():
-        control.state, control.stats = (
-            read_control_state(() if step == 0 else groups, key, control.schema),
-            {},
-        )
+        control.state = read_control_state(() if step == 0 else groups, key, control.schema)
+        control.stats = {}
     if not setup.timeline.is_scheduled:  # The saved schedule's factor must not stay in the learning rate.
         for group in optimizer.param_groups:
             if saved.schedules.get(group.get("name", "")):
@@ -141,10 +139,8 @@ def _resume(
     progress = saved.applied_to(driver.progress, setup.timeline)
     if step is not None:
         skipped = progress.skipped_steps if step else 0
-        progress, saved = (
-            setup.timeline.after(step, setup.length)._replace(skipped_steps=skipped),
-            SavedProgress(),
-        )
+        progress = setup.timeline.after(step, setup.length)._replace(skipped_steps=skipped)
+        saved = SavedProgress()
     driver.go_on_with(optimizer, setup, progress, saved)
     if step is None:
         check_resumed_run(driver, optimizer)

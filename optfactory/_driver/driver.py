@@ -187,6 +187,7 @@ class Driver:
             if not self._begun:
                 self.auditor.before_step(view)
             self.auditor.before_update(view)
+        # An update of some parameters need not hold those that have rows.
         elsewhere = plan.rows.keys() if self._begun else self.setup.elsewhere
         rows = take_rows(optimizer, plan.rows, elsewhere) if plan.rows else {}
         for control in self.controls.values():
@@ -228,8 +229,9 @@ class Driver:
     def _write_plan(self, optimizer: Optimizer) -> None:
         if self.setup.timeline.is_scheduled:
             self._written_rates = write_rates(optimizer.param_groups, self.plan)
-        for group in optimizer.param_groups if self.plan.options else ():
-            group.update(self.plan.options.get(group.get("name", ""), ()))
+        if self.plan.options:
+            for group in optimizer.param_groups:
+                group.update(self.plan.options.get(group.get("name", ""), ()))
 
     def _catch_up(self, optimizer: Optimizer) -> None:
         """Between a build or a load and the next step, other code wraps the model and restores its schedulers."""
@@ -307,10 +309,8 @@ class Driver:
 
     def refresh_names(self, optimizer: Optimizer) -> Collection[str]:
         """Follow a trainer that has replaced modules. Returns all the model's names."""
-        live, timeline = (
-            {} if self.model is None else named_parameters(self.model),
-            self.setup.config_timeline,
-        )
+        live = {} if self.model is None else named_parameters(self.model)
+        timeline = self.setup.config_timeline
         if rename_replaced(optimizer, live):
             set_flags(optimizer, self.model, self.setup, self.plan.frozen, bool(self.forcing))
             if thawed := [
@@ -330,7 +330,10 @@ def _params(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _forget_new_state(optimizer: Optimizer, known: int) -> None:
-    """Our classes make a parameter's state before they check its first step. Others may have moved it already."""
+    """Our classes make a parameter's state before they check its first step.
+
+    The state of other classes stays, since they may have updated the weight already.
+    """
     new = set(list(optimizer.state)[known:])
     for _, param, group in entries(optimizer):
         if param in new and isinstance(member_for(optimizer, group), BaseOptimizer):

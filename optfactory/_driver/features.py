@@ -15,7 +15,7 @@ _OF_ALGORITHMS: Mapping[str, Callable[[Traits], bool]] = {
     "an algorithm that is not elementwise": lambda traits: traits.is_elementwise,
     "an algorithm that looks across parameters": lambda traits: traits.steps_in_parts,
 }
-"""Rows of the table, each with the trait that spares an algorithm that need."""
+"""Keys of `NEEDS`, each with the trait that exempts an algorithm."""
 
 
 def needs_of(setup: Setup) -> dict[str, frozenset[Capability]]:

@@ -1,4 +1,4 @@
-"""Find out what is around an optimizer. No other module scans the heap or the stack.
+"""Find out what is around an optimizer. Every scan of the heap or the stack goes through this module.
 
 Wrappers, schedulers and engines know their model or optimizer, but not the other way round.
 """

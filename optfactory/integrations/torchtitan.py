@@ -240,7 +240,8 @@ def _settle_clipping(owner: Any, view: OptimizerView, runtime: Runtime, is_force
             view.restate(replace(runtime, lacks=clipped_by(f"torchtitan has {name}={limit}")))
             return
         view.restate(replace(runtime, hands_over={"clip_grad_norm": limit}))
-    # On a copy, so that the next Trainer from this config still finds the limit. A limit of 0 would zero the gradients.
+    # On a copy, so that the next Trainer from this config still finds the limit.
+    # Infinity switches its clipping off, where 0 would zero the gradients.
     owner.config = copy.copy(owner.config)
     if _IS_0_3:
         owner.config.training = replace(owner.config.training, max_norm=math.inf)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from optfactory.optim._groups import is_named
 from optfactory.optim._options import Group
+from optfactory.optim._schema import leaves
 
 _MEMBERS = ("params", "param_names")
 _CONSTANTS = frozenset({bool, float, int, str, tuple, NoneType})
@@ -41,22 +42,21 @@ class StepInParts:
     """Some classes count steps in their groups. So each call gets copies, and the groups change once, in `finish`."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._waiting = {
-            id(param): (number, at)
-            for number, group in enumerate(optimizer.param_groups)
-            for at, param in enumerate(group["params"])
-        }
+        self._places = _places(optimizer)
+        self._done: set[int] = set()
         self._changes: dict[int, Group] = {}
 
-    def not_waiting(self, params: Sequence[Tensor]) -> list[Tensor]:
-        """Those that an earlier call has had, or that are in no group."""
-        return [param for param in params if id(param) not in self._waiting]
+    def already_stepped(self, params: Sequence[Tensor]) -> list[Tensor]:
+        return [param for param in params if id(param) in self._done]
 
     @contextmanager
     def only(self, optimizer: Optimizer, params: Sequence[Tensor]) -> Iterator[None]:
-        """In this block the optimizer's groups hold just these parameters, which must be waiting."""
+        """In this block the optimizer's groups hold just these parameters."""
+        ids = set(map(id, params))
+        if not ids <= self._places.keys():  # A group has been added since the step began.
+            self._places = _places(optimizer)
         groups, members = optimizer.param_groups, defaultdict(list)
-        for number, at in sorted(map(self._waiting.__getitem__, map(id, params))):
+        for number, at in sorted(map(self._places.__getitem__, ids & self._places.keys())):
             members[number].append(at)
         whole = list(groups)
         groups[:] = parts = [_part(whole[number], places) for number, places in members.items()]
@@ -65,16 +65,29 @@ class StepInParts:
         finally:
             groups[:] = whole
         for number, part in zip(members, parts, strict=True):
-            was = whole[number]
-            self._changes[number] = {
-                k: v for k, v in part.items() if k not in _MEMBERS and v is not was.get(k, was)
-            }
-        for param in params:
-            del self._waiting[id(param)]
+            self._changes[number] = _changes(whole[number], part)
+        self._done |= ids
 
     def finish(self, optimizer: Optimizer) -> None:
         for number, changes in self._changes.items():
             optimizer.param_groups[number].update(changes)
+
+
+def _places(optimizer: Optimizer) -> dict[int, tuple[int, int]]:
+    """By a parameter's `id`, the index of its group and its own in there."""
+    groups = enumerate(optimizer.param_groups)
+    return {id(param): (number, at) for number, group in groups for at, param in enumerate(group["params"])}
+
+
+def _changes(group: Group, part: Group) -> Group:
+    """What the class has written into a part. Tensors always count, since comparing them could wait for the device."""
+    changes = {}
+    for key, value in part.items():
+        if key not in _MEMBERS and (key not in group or value is not group[key]):
+            has_tensors = any(hasattr(leaf, "shape") for leaf in leaves([value, group.get(key)]))
+            if key not in group or has_tensors or value != group[key]:
+                changes[key] = value
+    return changes
 
 
 def _part(group: Group, places: Sequence[int]) -> Group:

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from optfactory import ConfigError, ConfigWarning, build_optimizer, plan_optimizer, step_stats
+from optfactory import ConfigError, ConfigWarning, build_optimizer, plan_optimizer, set_stage, step_stats
 from tests.models import Decoder, moved, weights
 from tests.ranks import run_on_ranks
 from tests.runs import STEPS, Run, assert_equal, assert_same_weights, batch, config, loss_of, mixed_config
@@ -201,7 +201,6 @@ def test_a_second_backward_raises_before_a_weight_moves_twice():
     with pytest.raises(RuntimeError, match=r"step_in_backward: .* got a second gradient before step\(\)"):
         loss_of(model, batch(1)).backward()
     assert not moved(model, after_one)
-    optimizer.zero_grad()
     optimizer.step()
     assert moved(model, after_one) == set()
     assert train(model, optimizer, 1).keys() == moved(model, after_one)
@@ -231,6 +230,27 @@ def test_a_rate_that_is_set_after_backward_draws_a_warning():
     with pytest.warns(ConfigWarning, match="Set it before backward"):
         optimizer.step()
     assert optimizer.param_groups[0]["lr"] == 0.05
+
+
+def test_what_the_program_does_to_the_groups_between_backward_and_step_holds():
+    model, added = wide(), nn.Parameter(torch.zeros(2))
+    optimizer = build_optimizer(model, SGD | EARLY)
+    optimizer.param_groups[0]["losses"] = []
+    (loss_of(model, batch(0)) + added.sum()).backward()
+    optimizer.param_groups[0]["losses"].append(1.0)
+    optimizer.add_param_group({"params": [added], "param_names": ["added"]})
+    optimizer.step()
+    assert optimizer.param_groups[0]["losses"] == [1.0]
+    assert added.tolist() == pytest.approx([-0.1, -0.1])
+
+
+def test_a_stage_cannot_be_set_between_backward_and_step():
+    run = Run(config() | EARLY, wide())
+    run.backward(0)
+    with pytest.raises(ConfigError, match="Call it after step"):
+        set_stage(run.optimizer, "full")
+    run.optimizer.step()
+    set_stage(run.optimizer, "full")
 
 
 def test_the_audits_see_the_gradients_that_come_and_those_that_do_not():
