@@ -75,6 +75,7 @@ MEANT_FOR = {
     "fine_tune.yaml": CLASSIFIERS,
     "freeze_modules.yaml": ["modernbert"],
     "layer_decay.yaml": [*CLASSIFIERS, "bert", "llama"],
+    "least_memory.yaml": [*LANGUAGE, "mixtral", "t5", "distilbert", "vit"],
     "linear_probe.yaml": CLASSIFIERS,
     "llava_frozen_decoder.yaml": ["llava"],
     "llava_patch_embedding.yaml": ["llava"],

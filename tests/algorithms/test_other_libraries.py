@@ -90,6 +90,10 @@ class Subject:
         self.cls, self.options = cls, {key: REQUIRED[key] for key in required}
         if DIVERGE_BY_DEFAULT.match(cls.__name__):
             self.options["lr"] = 1e-3
+        if (
+            cls.__name__ == "DASH"
+        ):  # Its default draws random numbers, which in backward come in another order.
+            self.options["matrix_scaling"] = "frobenius"
         self.config = {"name": name, **self.options}
         self.needs_flags = "use_muon" in inspect.getsource(cls.__init__) and "timm" not in name
         if self.needs_flags:
@@ -267,10 +271,7 @@ def test_in_backward_each_class_gives_the_same_bits_or_is_refused(subjects):
     def check(subject):
         model = new_model()
         optimizer = subject.ours(model, step_in_backward=True)
-        rounding = 1e-6 if subject.cls.__name__ == "DASH" else 0  # It multiplies matrices in batches.
-        torch.testing.assert_close(
-            train(model, optimizer, range(END)), subject.expected, rtol=0, atol=rounding
-        )
+        assert_equal(train(model, optimizer, range(END)), subject.expected)
 
     accepted = [subject for subject in subjects if subject.accepts(step_in_backward=True)]
     assert len(accepted) > len(subjects) / 2
