@@ -80,20 +80,16 @@ def classes_of(library):
 
 
 class Subject:
-    def __init__(self, name, cls):
+    def __init__(self, name, cls, **options):
         parameters = inspect.signature(cls.__init__).parameters
         required = [
             key
             for key in REQUIRED
             if key in parameters and parameters[key].default is inspect.Parameter.empty
         ]
-        self.cls, self.options = cls, {key: REQUIRED[key] for key in required}
+        self.cls, self.options = cls, {key: REQUIRED[key] for key in required} | options
         if DIVERGE_BY_DEFAULT.match(cls.__name__):
             self.options["lr"] = 1e-3
-        if (
-            cls.__name__ == "DASH"
-        ):  # Its default draws random numbers, which in backward come in another order.
-            self.options["matrix_scaling"] = "frobenius"
         self.config = {"name": name, **self.options}
         self.needs_flags = "use_muon" in inspect.getsource(cls.__init__) and "timm" not in name
         if self.needs_flags:
@@ -269,6 +265,9 @@ def test_damage_to_a_foreign_classs_groups_and_counts_is_refused(damage):
 
 def test_in_backward_each_class_gives_the_same_bits_or_is_refused(subjects):
     def check(subject):
+        # DASH's default draws random numbers, which in backward come in another order.
+        if subject.cls.__name__ == "DASH":
+            subject = Subject(subject.config["name"], subject.cls, matrix_scaling="frobenius")
         model = new_model()
         optimizer = subject.ours(model, step_in_backward=True)
         assert_equal(train(model, optimizer, range(END)), subject.expected)
